@@ -1,0 +1,1 @@
+"""Free-energy features from declared Bayesian networks."""
