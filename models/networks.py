@@ -1,0 +1,46 @@
+"""Discrete Bayesian networks from a list of edges."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from jax import Array
+from numpyro.distributions import Categorical
+from numpyro.distributions.constraints import simplex
+
+import fedecomp as fd
+from fedecomp.errors import DeclarationError
+
+
+def _parents(edges: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Each node's parents in the order of their edges, with every node after its parents."""
+    parents: dict[str, list[str]] = {}
+    for parent, child in dict.fromkeys(map(tuple, edges)):
+        parents.setdefault(parent, [])
+        parents.setdefault(child, []).append(parent)
+    try:
+        return {node: parents[node] for node in TopologicalSorter(parents).static_order()}
+    except CycleError as error:
+        raise DeclarationError(f"The edges hold the cycle {' -> '.join(error.args[1])}. Remove one of them.") from None
+
+
+@fd.model(categories=lambda edges, hidden, categories: dict(categories or {}))
+def discrete_network(
+    edges: Sequence[tuple[str, str]],
+    hidden: Mapping[str, int] | None = None,
+    categories: Mapping[str, Sequence[object]] | None = None,
+) -> None:
+    """Each node is drawn from the row of its table `NODE_table` that its parents' values pick.
+
+    `edges` holds (parent, child) pairs; a table has one axis for each parent, in the order of their edges, and then
+    the node's own. `hidden` gives the number of states of each node that is never observed, and `categories` the
+    labels of observed ones. Data: a DataFrame or a dict with a column of codes or labels for each observed node.
+    """
+    parents, states = _parents(edges), dict(hidden or {})
+    if unknown := sorted(states.keys() - parents.keys()):
+        raise DeclarationError(f"hidden names {unknown}, which no edge has. The nodes are {list(parents)}.")
+    sizes = {node: states[node] if node in states else fd.size(node) for node in parents}
+    values: dict[str, Array] = {}
+    for node, above in parents.items():
+        table = fd.param(f"{node}_table", tuple(sizes[name] for name in (*above, node)), simplex)
+        declare = fd.latent if node in states else fd.observe
+        values[node] = declare(node, Categorical(table[tuple(values[name] for name in above)]))
