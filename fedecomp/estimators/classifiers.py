@@ -1,0 +1,188 @@
+"""Classifying by the lowest free energy, and by its terms (Eq. 8)."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+
+from fedecomp.api import free_energy_all
+from fedecomp.data import count_samples, take_samples
+from fedecomp.errors import DataError
+from fedecomp.estimators.base import ModelEstimator
+from fedecomp.estimators.features import FreeEnergyFeatures
+from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
+from fedecomp.estimators.stacking import JUDGED, Energies, HeldOut, StackedRidgeClassifier
+
+FOLDS = 5
+REFIT_STEPS = 3  # Enough to forget the held-out samples, and too few for the states to drift apart.
+
+
+@dataclass(eq=False, repr=False)
+class GenerativeClassifier(LogitClassifier, ModelEstimator):
+    """Fit one model per class; the lowest free energy wins. Probabilities are softmax(-F): classes are equally likely.
+
+    The parameters are the model, `Model.fit`'s options and `memory`, as in `FreeEnergyFeatures`.
+
+    Attributes
+    ----------
+    models_ : the fits, in the order of `classes_`.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the class models."""
+        self._fit_models(X, y, sample_weight, per_class=True)
+        return self
+
+    def logits(self, X: Any) -> np.ndarray:
+        """Minus each sample's free energy under each class's model: (samples, classes)."""
+        with self._reading(X):
+            return -free_energy_all(self.models_, X)
+
+
+def _classifier_has(method: str) -> Any:
+    return available_if(lambda self: self.classifier is None or hasattr(self.classifier, method))
+
+
+@dataclass(eq=False, repr=False)
+class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
+    """Free-energy features, then a classifier.
+
+    Parameters
+    ----------
+    model : the declared model. Its arguments are the nested parameters `model__NAME`.
+    classifier : any scikit-learn classifier, which gets the features as they are. The default, a
+        `StackedRidgeClassifier`, starts from the generative rule and leaves it as far as held-out samples support.
+    generative_size : the share of each class that fits the models; the rest fits the classifier. By default all the
+        samples fit both.
+
+    The other parameters are those of `FreeEnergyFeatures`.
+
+    Attributes
+    ----------
+    features_ : the fitted `FreeEnergyFeatures`.
+    classifier_ : the fitted classifier.
+    models_ : the fits, in the order of `classes_`.
+    """
+
+    classifier: Any = None
+    generative_size: float | None = None
+    _: KW_ONLY
+    granularity: Any = "state"
+    keep: Any = ()
+    per_class: bool = True
+    normalize: bool = True
+    power: float = 1.0
+    l2: bool = False
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the models, then the classifier on their terms."""
+        weight = check_weights(sample_weight, count_samples(X))
+        self.classes_, codes = check_labels(y, weight)
+        random = check_random_state(self.random_state)
+        generative, rows = self._split(codes, weight, random)
+        default = self.classifier is None
+        classifier = StackedRidgeClassifier(random_state=self.random_state) if default else clone(self.classifier)
+        options: dict[str, Any] = {} if sample_weight is None else {_weight_keyword(classifier): weight[rows]}
+
+        shared = self.get_params(deep=False)
+        del shared["classifier"], shared["generative_size"]
+        self.features_ = FreeEnergyFeatures(**shared).set_output(transform="default")
+        self.features_._fit(X, self.classes_[codes], sample_weight, generative)
+        self.models_, self.n_iter_ = self.features_.models_, self.features_.n_iter_
+        self._record_table(X)
+
+        features, energies = self.features_._describe(X if len(rows) == len(codes) else take_samples(X, rows))
+        self._stacked = self.per_class and isinstance(classifier, StackedRidgeClassifier)
+        if self._stacked and self.generative_size is None:
+            held_out = self._hold_out(X, codes, None if sample_weight is None else weight, rows, random)
+            options["held_out"] = held_out._replace(rows=np.searchsorted(rows, held_out.rows))
+        elif self._stacked:
+            options["held_out"] = HeldOut(np.arange(len(rows)), features, energies)
+        self.classifier_ = classifier.fit(features, self.classes_[codes[rows]], **options)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The class of each sample."""
+        return self._apply("predict", X)
+
+    @_classifier_has("predict_proba")
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Class probabilities: (samples, classes)."""
+        return self._apply("predict_proba", X)
+
+    @_classifier_has("predict_log_proba")
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Log class probabilities: (samples, classes)."""
+        return self._apply("predict_log_proba", X)
+
+    @_classifier_has("decision_function")
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The classifier's confidence in each class; for two classes, in the second."""
+        return self._apply("decision_function", X)
+
+    def _apply(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self, "classifier_")
+        features, energies = self.features_._describe(X)
+        return getattr(self.classifier_, method)(features, **({"energies": energies} if self._stacked else {}))
+
+    def _split(
+        self, codes: np.ndarray, weight: np.ndarray, random: np.random.RandomState
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A mask of the samples that fit the models, and the indices of those that fit the classifier."""
+        size = self.generative_size
+        if size is None:
+            return weight > 0, np.flatnonzero(weight)
+        if not isinstance(size, Real) or not 0 < float(size) < 1:
+            raise ValueError(f"generative_size must be None or a share between 0 and 1, such as 0.5; got {size!r}.")
+        generative = np.zeros(len(codes), dtype=bool)
+        for code, label in enumerate(self.classes_.tolist()):
+            members = random.permutation(np.flatnonzero((codes == code) & (weight > 0)))
+            if len(members) < 2:
+                raise DataError(f"Class {label!r} has 1 sample, too few to split; leave generative_size as None.")
+            generative[members[: np.clip(round(size * len(members)), 1, len(members) - 1)]] = True
+        return generative, np.flatnonzero(~generative & (weight > 0))
+
+    def _hold_out(
+        self, X: Any, codes: np.ndarray, weight: np.ndarray | None, rows: np.ndarray, random: np.random.RandomState
+    ) -> HeldOut:
+        """Describe some of the samples `rows` by models refitted without them, fold by fold.
+
+        A model flatters the samples that it was fitted on. Each refit starts from the full fit, so its states, and
+        with them the columns, keep their meaning.
+        """
+        judged = random.permutation(rows)[:JUDGED]
+        judged = judged[np.argsort(codes[judged], kind="stable")]
+        count = min(-(-FOLDS * len(judged) // len(rows)), len(judged))
+        folds = [np.sort(judged[fold::count]) for fold in range(count)]
+        members = [rows[codes[rows] == code] for code in range(len(self.classes_))]
+        # A class that lies wholly in a fold has nothing else to be fitted on.
+        groups = [rest if len(rest := np.setdiff1d(own, fold)) else own for fold in folds for own in members]
+        starts = [fit.params for fit in self.models_] * count
+        refits = self._fit_groups(X, groups, sample_weight=weight, init=starts, n_init=1, max_iter=REFIT_STEPS, tol=0)
+        features, energies = zip(
+            *(
+                self.features_._describe(take_samples(X, fold), refits[index * len(members) :][: len(members)])
+                for index, fold in enumerate(folds)
+            ),
+            strict=True,
+        )
+        joined = Energies(*map(np.concatenate, zip(*energies, strict=True)))
+        return HeldOut(np.concatenate(folds), np.concatenate(features), joined)
+
+
+def _weight_keyword(classifier: Any) -> str:
+    """The keyword by which `classifier.fit` takes sample weights; a pipeline passes them to its last step."""
+    if isinstance(classifier, Pipeline):
+        name, last = classifier.steps[-1]
+        return f"{name}__{_weight_keyword(last)}"
+    if not has_fit_parameter(classifier, "sample_weight"):
+        raise ValueError(f"{type(classifier).__name__}.fit takes no sample_weight; drop it or use another classifier.")
+    return "sample_weight"

@@ -1,0 +1,165 @@
+"""The default classifier of terms: the generative rule, plus kernel ridges as far as held-out samples support them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
+from fedecomp.estimators.ridge import Kernel, Problem, Scaling, Trial, fit_ridge
+
+# (power, standardize): the gammas tried on that scaling; None is the linear kernel.
+KERNELS = {(1.0, True): (None, 0.25, 1.0), (0.5, True): (None, 0.5), (0.5, False): (None, 0.25, 1.0, 4.0)}
+SCREENED = 1000  # Every kernel is tried on this many samples, and at most FINALISTS go on to all of them.
+FINALISTS = 2
+JUDGED = 2000  # Held-out samples that choose the penalties and the stack's weights.
+EVIDENCE = 4.0  # Nats of held-out log-likelihood that the ridges must add to the generative rule to be used.
+
+
+class Energies(NamedTuple):
+    """Each sample's free energy under each class's model (samples, classes), and its length (samples,)."""
+
+    free_energy: np.ndarray
+    lengths: np.ndarray
+
+    def take(self, rows: np.ndarray) -> Energies:
+        return Energies(self.free_energy[rows], self.lengths[rows])
+
+    def votes(self) -> list[np.ndarray]:
+        """Increasing functions of -F. The logarithm keeps a few huge margins from setting everyone's confidence."""
+        margin = self.free_energy - self.free_energy.min(axis=1, keepdims=True)
+        return [-np.log1p(margin), -margin, -margin / self.lengths[:, None]]
+
+
+class HeldOut(NamedTuple):
+    """The features and energies of the training samples `rows`, from models that were not fitted on them."""
+
+    rows: np.ndarray
+    features: np.ndarray
+    energies: Energies
+
+
+class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
+    """A softmax over a weighted sum of linear and RBF kernel ridges, with nothing to tune.
+
+    Scalings, kernels, penalties and weights are chosen from leave-one-out predictions. It takes any dense features.
+    Inside `FreeEnergyClassifier` the free energies vote too, and the ridges are used only if they improve on them.
+
+    Parameters
+    ----------
+    landmarks : the most training samples that the kernels are expanded on. With more samples than that the kernels are
+        of low rank (Nyström), and the time is linear in the samples.
+    random_state : seeds the choice of landmarks and of the samples that judge the kernels.
+
+    Attributes
+    ----------
+    ridges_ : the ridges in use; empty where the generative rule decides alone.
+    weights_ : the weights of the log class prior, of the generative votes if any, and of `ridges_`.
+    """
+
+    def __init__(self, landmarks: int = 3000, random_state: Any = None) -> None:
+        self.landmarks = landmarks
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, held_out: HeldOut | None = None) -> Self:
+        """Fit on features `X` (samples, columns). With `held_out`, predictions need the samples' `energies`."""
+        if not isinstance(self.landmarks, int | np.integer) or self.landmarks < 1:
+            raise ValueError(f"landmarks must be a positive integer; got {self.landmarks!r}.")
+        X, y = validate_data(self, X, y, dtype=(np.float64, np.float32))
+        weight = check_weights(sample_weight, len(X))
+        self.classes_, codes = check_labels(y, weight)
+        self.log_prior_ = np.log(np.bincount(codes, weight) / weight.sum())
+        problem, energies = self._pose(X, codes, weight / weight[weight > 0].mean(), held_out)
+        self.landmarks_ = problem.landmarks
+        votes = self._votes(len(problem.rows), energies)
+        truth, weight = codes[problem.rows], problem.weight[problem.rows]
+
+        trials = _fit_ridges(problem, votes, truth)
+        weights, loss = _stack(votes, trials, truth, weight)
+        if held_out is not None:
+            # Simpler rules first: the generative votes alone, then with the class prior.
+            rules = [_stack(simple, [], truth, weight) for simple in ([0 * votes[0], *votes[1:]], votes)]
+            rules.append((weights, loss))
+            weights = rules[np.argmin([rule[1] for rule in rules] + EVIDENCE * np.array([0, 0.5, 1]))][0]
+        used = np.flatnonzero(weights[len(votes) :])
+        self.ridges_ = [trials[index].ridge for index in used]
+        self.weights_ = np.concatenate([weights[: len(votes)], weights[len(votes) + used]])
+        return self
+
+    def logits(self, X: Any, energies: Energies | None = None) -> np.ndarray:
+        """Log class probabilities up to a constant per sample: (samples, classes)."""
+        check_is_fitted(self)
+        X = validate_data(self, X, dtype=(np.float64, np.float32), reset=False)
+        votes = self._votes(len(X), energies) + [ridge.predict(X, self.landmarks_) for ridge in self.ridges_]
+        if len(votes) != len(self.weights_):
+            raise ValueError("This classifier was fitted beside free energies: predict with its FreeEnergyClassifier.")
+        return np.tensordot(self.weights_, votes, 1)
+
+    def _votes(self, samples: int, energies: Energies | None) -> list[np.ndarray]:
+        return [np.tile(self.log_prior_, (samples, 1)), *(energies.votes() if energies else [])]
+
+    def _pose(
+        self, X: np.ndarray, codes: np.ndarray, weight: np.ndarray, held_out: HeldOut | None
+    ) -> tuple[Problem, Energies | None]:
+        """Draw the landmarks and the judged samples."""
+        random = check_random_state(self.random_state)
+        targets = np.eye(len(self.classes_))[codes] - np.exp(self.log_prior_)
+        order = random.permutation(np.flatnonzero(weight))
+        landmarks = X if len(X) <= self.landmarks else X[order[: self.landmarks]]
+        if held_out is None:
+            return Problem(X, targets, weight, landmarks, order[:JUDGED], None), None
+        chosen = random.permutation(np.flatnonzero(weight[held_out.rows]))[:JUDGED]
+        problem = Problem(X, targets, weight, landmarks, held_out.rows[chosen], held_out.features[chosen])
+        return problem, held_out.energies.take(chosen)
+
+
+def _fit_ridges(problem: Problem, votes: list[np.ndarray], truth: np.ndarray) -> list[Trial]:
+    """Fit every kernel; on many samples, fit only those that did best on a few."""
+    kernels = []
+    for (power, standardize), gammas in KERNELS.items():
+        scaling = Scaling.fit(problem.X, power, standardize)
+        kernels += [Kernel(scaling, gamma) for gamma in gammas]
+    if len(problem.X) <= SCREENED:
+        return [fit_ridge(problem, kernel) for kernel in kernels]
+
+    rows = problem.rows[:SCREENED]
+    X, probes = problem.X[rows], None if problem.probes is None else problem.probes[:SCREENED]
+    few = Problem(X, problem.targets[rows], problem.weight[rows], X, np.arange(len(rows)), probes)
+    trials = [fit_ridge(few, kernel) for kernel in kernels]
+    weights, _ = _stack([vote[:SCREENED] for vote in votes], trials, truth[:SCREENED], few.weight)
+    share = weights[len(votes) :] * [trial.predictions.std() for trial in trials]
+    ranked = np.lexsort(([trial.error for trial in trials], -share))
+    return [fit_ridge(problem, trials[index].ridge.kernel, trials[index].ridge.penalty) for index in ranked[:FINALISTS]]
+
+
+def _stack(
+    votes: list[np.ndarray], trials: list[Trial], truth: np.ndarray, weight: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Non-negative weights that minimise the log loss of softmax(Σ weight · scores), and that loss.
+
+    An L1 penalty, ten times heavier on the ridges, shrinks toward the generative rule (Eq. 8's w_G) and keeps the
+    weights finite where the classes are separable.
+    """
+    scores = np.array(votes + [trial.predictions for trial in trials])
+    scores -= scores.mean(axis=2, keepdims=True)
+    spread = np.sqrt(np.square(scores).mean(axis=(1, 2)))
+    spread[spread < 1e-12] = 1.0
+    scores /= spread[:, None, None]
+    penalty = np.repeat([0.03, 0.3], [len(votes), len(trials)])
+    correct = np.eye(scores.shape[2])[truth]
+
+    def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        log_p = log_softmax(np.tensordot(weights, scores, 1), axis=1)
+        slope = np.tensordot(scores, weight[:, None] * (np.exp(log_p) - correct), 2)
+        return penalty @ weights - weight @ (correct * log_p).sum(axis=1), penalty + slope
+
+    least = np.zeros(len(scores))
+    least[1 : len(votes)] = 1e-6  # Where nothing predicts the held-out labels, the lowest free energy still wins.
+    best = minimize(objective, least, jac=True, method="L-BFGS-B", bounds=[(low, None) for low in least])
+    return best.x / spread, float(best.fun)
