@@ -1,0 +1,12 @@
+"""From data as users hold it to checked, padded blocks of numbers.
+
+A `Source` wraps the user's `X` and answers questions about it while a model is traced. `Source.settle` records what
+a fit expects of each input as an `Input`, and `Source.encode` checks data against those and gives a `Dataset`.
+"""
+
+from fedecomp.data.dataset import Dataset
+from fedecomp.data.forms import count_samples, take_samples
+from fedecomp.data.inputs import Axes, Block, Input, Support
+from fedecomp.data.source import Source
+
+__all__ = ["Axes", "Block", "Dataset", "Input", "Source", "Support", "count_samples", "take_samples"]

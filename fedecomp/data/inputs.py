@@ -1,0 +1,75 @@
+"""The records that the data layer and the engine exchange."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+Label = str | int | float
+Support = tuple[Callable[[np.ndarray], np.ndarray], str]
+"""A predicate on an array of values, and what it asks for in words, such as "a whole number from 0"."""
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The declared axes of an input, without the sample axis.
+
+    With `counts`, the last name is the bag's plate, and the data's last axis runs over the categories.
+    """
+
+    names: tuple[str, ...]
+    counts: bool = False
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a fit expects of one input. `Input(**fields)` restores it from JSON.
+
+    Attributes:
+        axes: The data's axes, without the sample axis.
+        plates: Those of the axes that are plates, in nesting order.
+        shape: The lengths of the other axes, its own, in the data's order.
+        kind: "real", "integer" or "category".
+        size: The number of categories.
+        labels: The label of each category, or None where the data holds plain codes.
+        inferred: Whether a new category counts as missing. Otherwise it is an error.
+        optional: Whether a value may be missing.
+        columns: The names along the last axis, where that was a table's columns.
+    """
+
+    name: str
+    axes: tuple[str, ...] = ()
+    counts: bool = False
+    plates: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
+    kind: str = "real"
+    size: int = 0
+    labels: tuple[Label, ...] | None = None
+    inferred: bool = False
+    optional: bool = True
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("axes", "plates", "shape", "labels", "columns"):
+            if isinstance(value := getattr(self, field), list):
+                object.__setattr__(self, field, tuple(value))
+
+    @property
+    def own_axes(self) -> tuple[str, ...]:
+        """The axes that are not plates."""
+        return tuple(axis for axis in self.axes if axis not in self.plates)
+
+
+class Block(NamedTuple):
+    """Some samples as C-contiguous arrays, padded to common lengths, with the sample axis last.
+
+    Attributes:
+        values: By input, (*own axes, *plates, samples). Padding and missing cells hold a valid value.
+        present: By input that has missing values, in the values' shape. False in padding.
+        counts: By bag's plate, (*plates, samples), or (*outer plates, categories, samples) if dense. 0 in padding.
+    """
+
+    values: dict[str, np.ndarray]
+    present: dict[str, np.ndarray]
+    counts: dict[str, np.ndarray]
