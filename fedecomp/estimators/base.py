@@ -86,15 +86,16 @@ class ModelEstimator(BaseEstimator):
         else:
             vars(self).pop("classes_", None)
             groups = [np.flatnonzero(used)]
-        self.models_ = self._fit_groups(X, groups, sample_weight=None if sample_weight is None else weight)
+        self.models_ = self._fit_groups(X, groups, weight)
         self.n_iter_ = np.array([fit.n_iter for fit in self.models_])
         self._record_table(X)
 
-    def _fit_groups(self, X: Any, groups: list[np.ndarray], **changes: Any) -> list[Fitted]:
+    def _fit_groups(self, X: Any, groups: list[np.ndarray], weight: np.ndarray, **changes: Any) -> list[Fitted]:
         seed = self.random_state
         if isinstance(seed, np.random.RandomState):
             seed = int(seed.randint(2**31 - 1))
-        options = {name: getattr(self, name) for name in FIT_OPTIONS} | {"random_state": seed} | changes
+        options = {name: getattr(self, name) for name in FIT_OPTIONS} | changes
+        options |= {"random_state": seed, "sample_weight": weight}
         fit = check_memory(self.memory).cache(_fit_groups, ignore=["progress"])
         return fit(self._checked_model(), X, groups, options, self.progress)
 
@@ -118,9 +119,8 @@ class ModelEstimator(BaseEstimator):
             width, expected = _width(X), getattr(self, "n_features_in_", None)
             if None in (width, expected) or width == expected:
                 raise
-            raise DataError(
-                f"{error} (X has {width} features, but {type(self).__name__} is expecting {expected} features as input.)"
-            ) from None
+            hint = f"X has {width} features, but {type(self).__name__} is expecting {expected} features as input."
+            raise DataError(f"{hint} {error}") from None
 
 
 def _width(X: Any) -> int | None:

@@ -18,11 +18,9 @@ from fedecomp.data import count_samples, take_samples
 from fedecomp.errors import DataError
 from fedecomp.estimators.base import ModelEstimator
 from fedecomp.estimators.features import FreeEnergyFeatures
+from fedecomp.estimators.folds import hold_out
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
-from fedecomp.estimators.stacking import JUDGED, Energies, HeldOut, StackedRidgeClassifier
-
-FOLDS = 5
-REFIT_STEPS = 3  # Enough to forget the held-out samples, and too few for the states to drift apart.
+from fedecomp.estimators.stacking import JUDGED, HeldOut, StackedRidgeClassifier
 
 
 @dataclass(eq=False, repr=False)
@@ -102,7 +100,7 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         features, energies = self.features_._describe(X if len(rows) == len(codes) else take_samples(X, rows))
         self._stacked = self.per_class and isinstance(classifier, StackedRidgeClassifier)
         if self._stacked and self.generative_size is None:
-            held_out = self._hold_out(X, codes, None if sample_weight is None else weight, rows, random)
+            held_out = hold_out(self.features_, X, codes, weight, random.permutation(rows)[:JUDGED])
             options["held_out"] = held_out._replace(rows=np.searchsorted(rows, held_out.rows))
         elif self._stacked:
             options["held_out"] = HeldOut(np.arange(len(rows)), features, energies)
@@ -149,33 +147,6 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
                 raise DataError(f"Class {label!r} has 1 sample, too few to split; leave generative_size as None.")
             generative[members[: np.clip(round(size * len(members)), 1, len(members) - 1)]] = True
         return generative, np.flatnonzero(~generative & (weight > 0))
-
-    def _hold_out(
-        self, X: Any, codes: np.ndarray, weight: np.ndarray | None, rows: np.ndarray, random: np.random.RandomState
-    ) -> HeldOut:
-        """Describe some of the samples `rows` by models refitted without them, fold by fold.
-
-        A model flatters the samples that it was fitted on. Each refit starts from the full fit, so its states, and
-        with them the columns, keep their meaning.
-        """
-        judged = random.permutation(rows)[:JUDGED]
-        judged = judged[np.argsort(codes[judged], kind="stable")]
-        count = min(-(-FOLDS * len(judged) // len(rows)), len(judged))
-        folds = [np.sort(judged[fold::count]) for fold in range(count)]
-        members = [rows[codes[rows] == code] for code in range(len(self.classes_))]
-        # A class that lies wholly in a fold has nothing else to be fitted on.
-        groups = [rest if len(rest := np.setdiff1d(own, fold)) else own for fold in folds for own in members]
-        starts = [fit.params for fit in self.models_] * count
-        refits = self._fit_groups(X, groups, sample_weight=weight, init=starts, n_init=1, max_iter=REFIT_STEPS, tol=0)
-        features, energies = zip(
-            *(
-                self.features_._describe(take_samples(X, fold), refits[index * len(members) :][: len(members)])
-                for index, fold in enumerate(folds)
-            ),
-            strict=True,
-        )
-        joined = Energies(*map(np.concatenate, zip(*energies, strict=True)))
-        return HeldOut(np.concatenate(folds), np.concatenate(features), joined)
 
 
 def _weight_keyword(classifier: Any) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,8 +16,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
 from fedecomp.estimators.ridge import Kernel, Problem, Scaling, Trial, fit_ridge
 
-# (power, standardize): the gammas tried on that scaling; None is the linear kernel.
-KERNELS = {(1.0, True): (None, 0.25, 1.0), (0.5, True): (None, 0.5), (0.5, False): (None, 0.25, 1.0, 4.0)}
+Candidate = tuple[float, bool, float | None]
+
+KERNELS = (
+    *((1.0, True, gamma) for gamma in (None, 0.25, 1.0)),
+    *((0.5, True, gamma) for gamma in (None, 0.5)),
+    *((0.5, False, gamma) for gamma in (None, 0.25, 1.0, 4.0)),
+)
 SCREENED = 1000  # Every kernel is tried on this many samples, and at most FINALISTS go on to all of them.
 FINALISTS = 2
 JUDGED = 2000  # Held-out samples that choose the penalties and the stack's weights.
@@ -53,6 +60,8 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
 
     Parameters
     ----------
+    kernels : the candidates, as (power, standardize, gamma): a signed power of the features, whether to give every
+        column the same variance, and the RBF's gamma on rows of mean square norm 1, or None for a linear kernel.
     landmarks : the most training samples that the kernels are expanded on. With more samples than that the kernels are
         of low rank (Nyström), and the time is linear in the samples.
     random_state : seeds the choice of landmarks and of the samples that judge the kernels.
@@ -61,9 +70,11 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
     ----------
     ridges_ : the ridges in use; empty where the generative rule decides alone.
     weights_ : the weights of the log class prior, of the generative votes if any, and of `ridges_`.
+    loss_ : the penalised log loss of the stack of all votes and ridges, summed over the judged samples, in nats.
     """
 
-    def __init__(self, landmarks: int = 3000, random_state: Any = None) -> None:
+    def __init__(self, kernels: Sequence[Candidate] = KERNELS, landmarks: int = 3000, random_state: Any = None) -> None:
+        self.kernels = kernels
         self.landmarks = landmarks
         self.random_state = random_state
 
@@ -80,12 +91,12 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         votes = self._votes(len(problem.rows), energies)
         truth, weight = codes[problem.rows], problem.weight[problem.rows]
 
-        trials = _fit_ridges(problem, votes, truth)
-        weights, loss = _stack(votes, trials, truth, weight)
+        trials = _fit_ridges(problem, self.kernels, votes, truth)
+        weights, self.loss_ = _stack(votes, trials, truth, weight)
         if held_out is not None:
             # Simpler rules first: the generative votes alone, then with the class prior.
             rules = [_stack(simple, [], truth, weight) for simple in ([0 * votes[0], *votes[1:]], votes)]
-            rules.append((weights, loss))
+            rules.append((weights, self.loss_))
             weights = rules[np.argmin([rule[1] for rule in rules] + EVIDENCE * np.array([0, 0.5, 1]))][0]
         used = np.flatnonzero(weights[len(votes) :])
         self.ridges_ = [trials[index].ridge for index in used]
@@ -119,12 +130,12 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         return problem, held_out.energies.take(chosen)
 
 
-def _fit_ridges(problem: Problem, votes: list[np.ndarray], truth: np.ndarray) -> list[Trial]:
+def _fit_ridges(
+    problem: Problem, candidates: Sequence[Candidate], votes: list[np.ndarray], truth: np.ndarray
+) -> list[Trial]:
     """Fit every kernel; on many samples, fit only those that did best on a few."""
-    kernels = []
-    for (power, standardize), gammas in KERNELS.items():
-        scaling = Scaling.fit(problem.X, power, standardize)
-        kernels += [Kernel(scaling, gamma) for gamma in gammas]
+    scaling = cache(partial(Scaling.fit, problem.X))
+    kernels = [Kernel(scaling(power, standardize), gamma) for power, standardize, gamma in candidates]
     if len(problem.X) <= SCREENED:
         return [fit_ridge(problem, kernel) for kernel in kernels]
 
