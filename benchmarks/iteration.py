@@ -1,0 +1,125 @@
+"""Time per EM iteration, without compiling: the difference between a longer fit and a fit of one iteration.
+
+Work is in float64 unless marked. The ratio is the fastest peer's time over ours. "Respelled" is the same model
+declared with other names, statement order and parameter layout.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import peer_steps as peer
+from benchmarks import respelled, synthetic
+from benchmarks.harness import Row, Settings, Steps, comparison, our_iteration, per_iteration
+from fedecomp import models
+
+Peers = Mapping[str, Callable[[Any, int], Steps]]
+
+
+def compare(
+    settings: Settings,
+    work: str,
+    model: Callable[[int], Any],
+    X: Any,
+    states: int,
+    fast: Peers,
+    *,
+    target: float,
+    slow: Peers | None = None,
+    respelling: Callable[[int], Any] | None = None,
+    **options: Any,
+) -> Iterator[Row]:
+    """One row for `model`, and one for its respelling. `--peers fastest` leaves out the `slow` peers."""
+    ours = our_iteration(model(states), X, settings, **options)
+    peers = {"all": {**fast, **(slow or {})}, "fastest": fast, "none": {}}[settings.peers]
+    times = {name: per_iteration(prepare(X, states), settings) for name, prepare in peers.items()}
+    yield comparison(work, ours, times, target)
+    if respelling:
+        yield comparison(f"{work}, respelled", our_iteration(respelling(states), X, settings, **options), times, target)
+
+
+def mixture(
+    samples: int, channels: int, components: int, settings: Settings, *, kind: str = "diag", **options: Any
+) -> Iterator[Row]:
+    X = synthetic.clusters(settings.size(samples, 64 * components), channels, components)
+    fast: dict = {"scikit-learn": partial(peer.sklearn_mixture, covariance=kind)}
+    pomegranate = {"pomegranate": partial(peer.pomegranate_mixture, covariance=kind)}
+    work = f"Mixture, {kind}: {len(X):,} × {channels}, {components} components"
+    if "dtype" in options:
+        X, work, fast["gmmx"] = X.astype(np.float32), f"{work}, float32", peer.gmmx_mixture
+    elif kind == "full":
+        fast |= pomegranate
+    else:
+        options["slow"] = pomegranate
+    return compare(settings, work, partial(models.gaussian_mixture, covariance=kind), X, components, fast, **options)
+
+
+def hmm(samples: int, steps: int, channels: int, states: int, settings: Settings, **options: Any) -> Iterator[Row]:
+    samples, steps = (settings.size(samples), steps) if samples > 1 else (1, settings.size(steps, 500))
+    X = synthetic.sequences(samples, steps, channels, states)
+    work = f"HMM: {samples:,} × {steps:,} × {channels}, {states} states"
+    fast = {"hmmlearn": peer.hmmlearn_hmm, "dynamax": peer.dynamax_hmm}
+    return compare(settings, work, models.gaussian_hmm, X, states, fast, **options)
+
+
+def ragged_hmm(settings: Settings) -> Iterator[Row]:
+    X = synthetic.ragged_sequences(settings.size(1024), 200, 4, 8)
+    work = f"HMM: {len(X):,} × ({min(map(len, X))} to {max(map(len, X)):,}) × 4, 8 states"
+    return compare(settings, work, models.gaussian_hmm, X, 8, {"hmmlearn": peer.hmmlearn_hmm}, target=5)
+
+
+def dynamical_system(settings: Settings) -> Iterator[Row]:
+    X = synthetic.sequences(settings.size(256), 200, 8, 4)
+    work = f"Linear dynamical system: {len(X)} × 200 × 8, 4 dimensions"
+    return compare(settings, work, models.linear_dynamical_system, X, 4, {"dynamax": peer.dynamax_lds}, target=2)
+
+
+def dense_plsa(settings: Settings) -> Iterator[Row]:
+    X = synthetic.corpus(np.full(settings.size(4096), 1000), 175, 40).toarray()
+    work = f"pLSA, dense: {len(X):,} × 175, 40 topics"
+    return compare(settings, work, models.plsa, X, 40, {"scikit-learn NMF": peer.sklearn_plsa}, target=3)
+
+
+def _corpus(settings: Settings, skewed: bool = False) -> tuple[Any, str]:
+    documents = settings.size(8192)
+    X = synthetic.corpus(synthetic.skewed_lengths(documents, 150) if skewed else np.full(documents, 150), 20_000, 40)
+    return X, f"{documents:,} × 20,000, {X.nnz:,} entries, 40 topics" + ", skewed lengths" * skewed
+
+
+def sparse_plsa(settings: Settings, *, skewed: bool = False, **options: Any) -> Iterator[Row]:
+    X, work = _corpus(settings, skewed)
+    fast = {"scikit-learn NMF": peer.sklearn_plsa}
+    if "dtype" in options:
+        X, work, fast["enstop"] = X.astype(np.float32), f"{work}, float32", peer.enstop_plsa
+    return compare(settings, f"pLSA, sparse: {work}", models.plsa, X, 40, fast, **options)
+
+
+def lda(settings: Settings) -> Iterator[Row]:
+    X, work = _corpus(settings)
+    fast = {"scikit-learn": peer.sklearn_lda}
+    return compare(settings, f"LDA: {work}, 20 inner steps", models.lda, X, 40, fast, target=5, sweeps=20)
+
+
+_POMEGRANATE = {"pomegranate": peer.pomegranate_hmm}
+CASES = {
+    "mixture": partial(mixture, 204_800, 32, 32, target=8, respelling=respelled.mixture),
+    "mixture-float32": partial(mixture, 204_800, 32, 32, target=15, dtype="float32"),
+    "mixture-full": partial(mixture, 102_400, 16, 16, kind="full", target=8),
+    "mixture-odd": partial(mixture, 150_001, 29, 23, target=8),
+    "hmm": partial(
+        hmm, 1024, 200, 4, 8, target=5, slow={**_POMEGRANATE, "BayesPy": peer.bayespy_hmm}, respelling=respelled.hmm
+    ),
+    "hmm-32": partial(hmm, 256, 200, 12, 32, target=10, slow=_POMEGRANATE),
+    "hmm-long-4": partial(hmm, 1, 200_000, 4, 4, target=3),
+    "hmm-long-16": partial(hmm, 1, 200_000, 4, 16, target=3),
+    "hmm-odd": partial(hmm, 1001, 197, 5, 7, target=5),
+    "hmm-ragged": ragged_hmm,
+    "lds": dynamical_system,
+    "plsa-dense": dense_plsa,
+    "plsa": partial(sparse_plsa, target=10, respelling=respelled.plsa),
+    "plsa-float32": partial(sparse_plsa, target=6, dtype="float32"),
+    "plsa-skewed": partial(sparse_plsa, skewed=True, target=10),
+    "lda": lda,
+}
