@@ -1,1 +1,60 @@
 """Free-energy features from declared Bayesian networks."""
+
+from fedecomp import families, plots
+from fedecomp.api import Column, Fitted, Model, Terms, model
+from fedecomp.errors import DataError, DeclarationError, LimitError, NumericalError
+from fedecomp.estimators import (
+    FisherFeatures,
+    FreeEnergyClassifier,
+    FreeEnergyFeatures,
+    GenerativeClassifier,
+    TOPFeatures,
+)
+from fedecomp.language import (
+    chain,
+    counts,
+    given,
+    joint,
+    latent,
+    mean_field,
+    observe,
+    param,
+    plate,
+    point,
+    posterior,
+    size,
+)
+from fedecomp.research import choose_granularity, compare_granularities
+
+__all__ = [
+    "Column",
+    "DataError",
+    "DeclarationError",
+    "FisherFeatures",
+    "Fitted",
+    "FreeEnergyClassifier",
+    "FreeEnergyFeatures",
+    "GenerativeClassifier",
+    "LimitError",
+    "Model",
+    "NumericalError",
+    "TOPFeatures",
+    "Terms",
+    "chain",
+    "choose_granularity",
+    "compare_granularities",
+    "counts",
+    "families",
+    "given",
+    "joint",
+    "latent",
+    "mean_field",
+    "model",
+    "observe",
+    "param",
+    "plate",
+    "plots",
+    "point",
+    "posterior",
+    "size",
+]

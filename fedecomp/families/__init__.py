@@ -1,0 +1,36 @@
+"""Exponential families: log densities as polynomials in statistics, and their conjugate posteriors."""
+
+from fedecomp.families import builtin  # noqa: F401  (registers the built-in families)
+from fedecomp.families.conjugates import NORMAL, Conjugate, find_conjugate, register_conjugate
+from fedecomp.families.family import VALUE, Family, find_family, register_family
+from fedecomp.families.statistics import (
+    IDENTITY,
+    LOG,
+    LOG1M,
+    VARIANCE,
+    Statistic,
+    function,
+    log_determinant,
+    power,
+    precision_matrix,
+)
+
+__all__ = [
+    "IDENTITY",
+    "LOG",
+    "LOG1M",
+    "NORMAL",
+    "VALUE",
+    "VARIANCE",
+    "Conjugate",
+    "Family",
+    "Statistic",
+    "find_conjugate",
+    "find_family",
+    "function",
+    "log_determinant",
+    "power",
+    "precision_matrix",
+    "register_conjugate",
+    "register_family",
+]

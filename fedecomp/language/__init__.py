@@ -1,0 +1,24 @@
+"""The words with which a user declares a model and its Q."""
+
+from fedecomp.language.declaration import Declaration, counts
+from fedecomp.language.q import Block, MeanField, chain, joint, mean_field, point, posterior
+from fedecomp.language.statements import given, latent, listening, observe, param, plate, size
+
+__all__ = [
+    "Block",
+    "Declaration",
+    "MeanField",
+    "chain",
+    "counts",
+    "given",
+    "joint",
+    "latent",
+    "listening",
+    "mean_field",
+    "observe",
+    "param",
+    "plate",
+    "point",
+    "posterior",
+    "size",
+]

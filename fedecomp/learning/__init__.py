@@ -1,0 +1,1 @@
+"""Learning the shared parameters: starts, M-steps and the EM loop."""

@@ -1,0 +1,133 @@
+"""A model with parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from fedecomp.api import marginals, results, sampling
+from fedecomp.api.results import Bound
+from fedecomp.api.schema import KnownSizes, Schema, plan_for
+from fedecomp.data import Source
+from fedecomp.learning.em import Run
+from fedecomp.learning.options import generator
+from fedecomp.terms import Column, Terms
+
+if TYPE_CHECKING:
+    from fedecomp.api.model import Model
+
+
+class Fitted:
+    """What `Model.fit` and `Model.with_params` return. Results are NumPy, and a sample's never depend on the others'."""
+
+    def __init__(self, model: Model, bound: Bound) -> None:
+        self.model, self._bound = model, bound
+
+    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
+        """The parameters with their schema. A fit settled that once; the arguments serve `with_params`."""
+        return self._bound
+
+    @property
+    def run(self) -> Run:
+        return self._bound.run
+
+    @property
+    def params(self) -> dict[str, np.ndarray]:
+        """The shared parameters: their modes, or under `fd.posterior` their means."""
+        return {name: np.array(value) for name, value in self.run.shared.values.items()}
+
+    @property
+    def param_posteriors(self) -> dict[str, Any]:
+        """A NumPyro distribution for each parameter that `fd.posterior` names."""
+        with jax.enable_x64(True):
+            return marginals.parameter_posteriors(self.bound()) if self.run.posteriors else {}
+
+    @property
+    def history(self) -> np.ndarray:
+        """The objective after each step: the samples' weighted F, plus the terms of the shared parameters."""
+        return np.array(self.run.history)
+
+    @property
+    def converged(self) -> bool:
+        return self.run.converged
+
+    @property
+    def n_iter(self) -> int:
+        return len(self.run.history)
+
+    def free_energy(self, X: Any) -> np.ndarray:
+        """F = E[log Q] - E[log P] of each sample, in nats: -log p(x) if Q is exact."""
+        return results.free_energy_all([self], X)[:, 0]
+
+    def decompose(self, X: Any, granularity: Any = "state", keep: Any = ()) -> Terms:
+        """Split each sample's free energy into terms that sum to it.
+
+        Args:
+            granularity: "total", "kind", "factor", "state" or "configuration"; or a dict from factors to one of these
+                or to a tuple of variables and axes, with "*" for all others.
+            keep: Plates and axes that are not summed out; as a dict, the number of runs that each is pooled into.
+        """
+        return results.decompose_all([self], X, granularity, keep)[0]
+
+    def columns(self, granularity: Any = "state", keep: Any = ()) -> list[Column]:
+        """The columns that `decompose` would give."""
+        with jax.enable_x64(True):
+            schema = self.bound().schema
+            reader, columns = results.features_for(schema.plan, granularity, keep, schema.lengths or {})
+        return list(columns()) if reader.width else []
+
+    def scores(self, X: Any, keep: Any = ()) -> Terms:
+        """Fisher scores: each sample's gradient of -F, with probabilities as logits and positive numbers as logarithms."""
+        return results.scores_all([self], X, keep)[0]
+
+    def posterior(self, X: Any, distributions: bool = False, variables: Sequence[str] | None = None) -> dict[str, Any]:
+        """By latent, (samples, plates..., own axes): probabilities of states, or means. A list if lengths differ.
+
+        Args:
+            distributions: Give NumPyro distributions instead.
+            variables: Only these.
+        """
+        with jax.enable_x64(True):
+            return marginals.marginals(self.bound(X), X, variables, "parameters" if distributions else "means")
+
+    def most_probable(self, X: Any, variables: Sequence[str] | None = None) -> dict[str, Any]:
+        """The jointly most probable states of each discrete block of Q: Viterbi's path on a chain."""
+        with jax.enable_x64(True):
+            return marginals.marginals(self.bound(X), X, variables, "states")
+
+    def lengths(self, X: Any) -> np.ndarray:
+        """The number of elements in each sample's plates, counts included."""
+        with jax.enable_x64(True):
+            return self.bound(X).schema.encode(X).sample_lengths()
+
+    def sample(
+        self, n: int, sizes: Mapping[str, int] | None = None, random_state: Any = None, given: Any = None
+    ) -> dict[str, np.ndarray]:
+        """Draw every variable of `n` samples. `sizes` gives the plates' lengths, and `given` the `fd.given` inputs."""
+        if not isinstance(n, int | np.integer) or n < 1:
+            raise ValueError(f"n must be a whole number from 1; got {n!r}.")
+        declaration, sizes = self.model.declaration, dict(sizes or {})
+        axes = {
+            name: found for name, found in declaration.data.items() if not isinstance(given, Mapping) or name in given
+        }
+        source = None if given is None else Source(given, axes, declaration.categories)
+        with jax.enable_x64(True):
+            bound = self.bound(sizes=KnownSizes(declaration, sizes, source=source))
+            return sampling.sample(bound, int(n), sizes, source, generator(random_state))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        bound, schema = self._bound, self._bound.schema
+        settled = (schema.sizes.sizes, schema.sizes.whole, schema.inputs, schema.lengths)
+        return _restore, (self.model, *settled, bound.run, bound.accuracy, bound.dtype)
+
+    def __repr__(self) -> str:
+        return f"Fitted({self.model!r}, {self.n_iter} steps)"
+
+
+def _restore(model: Model, sizes: Any, whole: Any, inputs: Any, lengths: Any, *rest: Any) -> Fitted:
+    with jax.enable_x64(True):
+        plan = plan_for(KnownSizes(model.declaration, sizes, whole), model.q)
+    return Fitted(model, Bound(Schema(model.declaration, plan, inputs, lengths), *rest))

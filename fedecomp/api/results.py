@@ -1,0 +1,165 @@
+"""Results for new samples, from one fit or from several that share a schema."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from fedecomp.api.schema import Schema, common_lengths, network_for
+from fedecomp.data import Dataset
+from fedecomp.errors import DataError, LimitError, NumericalError
+from fedecomp.inference.batches import Batches
+from fedecomp.inference.layout import plan_buckets
+from fedecomp.inference.network import Network, Tables
+from fedecomp.inference.queries import Accuracy, Reader, run_query
+from fedecomp.learning.em import Run
+from fedecomp.plan import Plan
+from fedecomp.terms import Decomposition, Scores, Terms
+from fedecomp.terms.granularity import resolve
+
+if TYPE_CHECKING:
+    from fedecomp.api.fitted import Fitted
+
+MAX_RESULT_BYTES = 2**34
+
+Features = Decomposition | Scores
+
+
+@functools.lru_cache(maxsize=64)
+def _tabulator(network: Network) -> Any:
+    return jax.jit(network.tables)
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """Parameters together with the schema that they belong to."""
+
+    schema: Schema
+    run: Run
+    accuracy: Accuracy
+    dtype: np.dtype
+    _numbers: dict[Network, tuple[Any, Tables]] = field(default_factory=dict)
+
+    def numbers(self, network: Network) -> tuple[Any, Tables]:
+        if network not in self._numbers:
+            self._numbers[network] = jax.device_put(self.run.shared), _tabulator(network)(self.run.shared)
+        return self._numbers[network]
+
+
+def ask(
+    bounds: Sequence[Bound], data: Dataset, reader: Reader | None, receive: Callable[..., None], **layout: Any
+) -> None:
+    """Infer Q for every sample under each of the fits; see `run_query`."""
+    network = network_for(bounds[0].schema.plan, data.missing, bounds[0].dtype)
+    batches = Batches(network, data, plan_buckets(network, data, **layout))
+    run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive)
+
+
+def _read(fits: Sequence[Fitted], X: Any) -> tuple[list[Bound], Dataset]:
+    bounds = [fit.bound(X) for fit in fits]
+    first = bounds[0].schema
+    if any((b.schema.plan.graph.digest, b.schema.inputs) != (first.plan.graph.digest, first.inputs) for b in bounds):
+        raise ValueError(
+            "These fits differ in their model, sizes or categories. Make them with one call of fit_groups."
+        )
+    return bounds, first.encode(X)
+
+
+def _empty(data: Dataset) -> np.ndarray:
+    """Samples without a single observation. They have no terms."""
+    return data.sample_lengths() == 0
+
+
+def free_energy_all(fits: Sequence[Fitted], X: Any) -> np.ndarray:
+    """(samples, fits), for fits that one call of `fit_groups` made."""
+    with jax.enable_x64(True):
+        bounds, data = _read(fits, X)
+        result = np.empty((len(data), len(fits)), bounds[0].dtype)
+
+        def receive(which: int, samples: np.ndarray, energy: np.ndarray, _: None) -> None:
+            result[samples, which] = energy
+
+        ask(bounds, data, None, receive)
+    return result
+
+
+def _frozen(request: Any) -> Any:
+    if isinstance(request, Mapping):
+        return tuple((key, _frozen(value)) for key, value in request.items()), "mapping"
+    return tuple(map(_frozen, request)) if isinstance(request, list | tuple) else repr(request)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """Equal requests share their reader, and with it compiled code and column names."""
+
+    plan: Plan
+    key: Any
+    build: Callable[[], Features] = field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _reader(request: _Request) -> tuple[Features, Callable[[], Sequence[Any]]]:
+    reader = request.build()
+    return reader, functools.cache(reader.columns)
+
+
+def features_for(
+    plan: Plan, granularity: Any, keep: Any, lengths: Mapping[str, int]
+) -> tuple[Features, Callable[[], Sequence[Any]]]:
+    """The reader of a decomposition, or with no granularity of the scores, and a function that lists its columns."""
+
+    def build() -> Features:
+        return (
+            Scores.of(plan, keep, lengths)
+            if granularity is None
+            else Decomposition(resolve(plan, granularity, keep, lengths))
+        )
+
+    return _reader(_Request(plan, _frozen([granularity, keep, lengths if keep else ()]), build))
+
+
+def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> list[Terms]:
+    with jax.enable_x64(True):
+        bounds, data = _read(fits, X)
+        schema, dtype = bounds[0].schema, bounds[0].dtype
+        reader, columns = features_for(
+            schema.plan, granularity, keep, common_lengths(data) if schema.lengths is None else schema.lengths
+        )
+        if (size := len(fits) * len(data) * reader.width * dtype.itemsize) > MAX_RESULT_BYTES:
+            raise LimitError(
+                f"{len(data):,} samples with {len(fits) * reader.width:,} columns take {size / 2**30:,.0f} GiB; the limit is "
+                f'{MAX_RESULT_BYTES >> 30}. Pass fewer samples at a time, or use a coarser granularity such as "state".'
+            )
+        for plate, length in reader.whole_plates.items():
+            for sample in np.flatnonzero(data.lengths[plate] != length)[:1]:
+                raise DataError(
+                    f"Sample {sample} has {data.lengths[plate][sample]} elements along {plate!r}, but the fit keeps {length}. "
+                    f'Pool the plate into runs, as in keep={{"{plate}": 4}}.'
+                )
+        results = np.empty((len(fits), len(data), reader.width), dtype)
+
+        def receive(which: int, samples: np.ndarray, _: np.ndarray, values: np.ndarray) -> None:
+            if not np.isfinite(values.sum()):
+                row, column = np.argwhere(~np.isfinite(values))[0]
+                raise NumericalError(f"The term {columns()[column]} of sample {samples[row]} is not finite.")
+            results[which, samples] = values
+
+        ask(bounds, data, reader, receive, extra=reader.width)
+    results[:, _empty(data)] = 0
+    return [Terms(values, columns) for values in results]
+
+
+def decompose_all(fits: Sequence[Fitted], X: Any, granularity: Any = "state", keep: Any = ()) -> list[Terms]:
+    """Each fit's terms, for fits that one call of `fit_groups` made."""
+    return _features(fits, X, "None" if granularity is None else granularity, keep)
+
+
+def scores_all(fits: Sequence[Fitted], X: Any, keep: Any = ()) -> list[Terms]:
+    """Each fit's Fisher scores, for fits that one call of `fit_groups` made."""
+    return _features(fits, X, None, keep)

@@ -1,0 +1,134 @@
+"""The built-in families."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import gammaln, multigammaln
+
+from fedecomp.families.family import VALUE, Family, register_family
+from fedecomp.families.statistics import IDENTITY, LOG, LOG1M, function, log_determinant, power, precision_matrix
+
+LOG_GAMMA = function("lgamma", gammaln)
+LOG_FACTORIAL = function("log factorial", lambda x: gammaln(x + 1))
+COMPLEMENT = function("1 - x", lambda x: 1 - x)
+MINUS_ONE = function("x - 1", lambda x: x - 1)
+LOG_SIGMOID = function("log sigmoid", jax.nn.log_sigmoid)
+LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-x))
+LOG_BINOMIAL = function("log binomial", lambda n, k: gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1))
+
+
+def _gamma(distribution: type, sign: int) -> Family:
+    """Gamma on value ** sign."""
+    return Family(
+        distribution,
+        {"concentration": 0, "rate": 0},
+        [
+            (1, {"concentration": IDENTITY, "rate": LOG}),
+            (-1, {"concentration": LOG_GAMMA}),
+            (1, {"concentration": function(f"{sign} x - 1", lambda a: sign * a - 1), VALUE: LOG}),
+            (-1, {"rate": IDENTITY, VALUE: power(sign)}),
+        ],
+        lambda mean, _: {"concentration": jnp.ones_like(mean), "rate": mean**-sign},
+    )
+
+
+def _wishart(distribution: type, sign: int) -> Family:
+    """Wishart on value ** sign, with `rate` the matrix in the exponent's trace."""
+
+    def read(wishart: Any) -> dict[str, Any]:
+        root, freedom = wishart.base_dist.scale_tril, wishart.base_dist.concentration
+        size = root.shape[-1]
+        rate = precision_matrix(-2).apply(root) if sign == 1 else root @ root.mT
+        constant = freedom / 2 * (log_determinant(1).apply(rate) - size * math.log(2)) - multigammaln(freedom / 2, size)
+        return {"order": (freedom - sign * (size + 1)) / 2, "rate": rate, "constant": constant}
+
+    products: Any = [
+        (1, {"order": IDENTITY, VALUE: log_determinant(sign)}),
+        (-0.5, {"rate": IDENTITY, VALUE: precision_matrix(sign)}),
+        (1, {"constant": IDENTITY}),
+    ]
+    return Family(distribution, {"order": 0, "rate": 2, "constant": 0}, products, read=read)
+
+
+def _multivariate(name: str, exponent: float) -> Family:
+    def typical(mean: Any, variance: Any) -> dict[str, Any]:
+        return {"loc": mean, name: jnp.eye(mean.shape[-1]) * variance[..., None] ** (-1 / exponent)}
+
+    return Family(dist.MultivariateNormal, {"loc": 1, name: 2}, typical=typical)
+
+
+# The exponent with which each way to give a Normal's spread enters its precision.
+SPREADS = {"scale": -2, "covariance_matrix": -1, "precision_matrix": 1, "scale_tril": -2}
+
+for _family in (
+    Family(dist.Normal, {"loc": 0, "scale": 0}, typical=lambda mean, variance: {"loc": mean, "scale": variance**0.5}),
+    *(_multivariate(name, SPREADS[name]) for name in ("covariance_matrix", "precision_matrix", "scale_tril")),
+    # A Categorical's event axis is the variable's state, so its value needs no statistic.
+    Family(dist.CategoricalProbs, {"probs": 1}, [(1, {"probs": LOG})]),
+    Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log softmax", jax.nn.log_softmax)})]),
+    Family(
+        dist.BernoulliProbs,
+        {"probs": 0},
+        [(1, {"probs": LOG, VALUE: IDENTITY}), (1, {"probs": LOG1M, VALUE: COMPLEMENT})],
+    ),
+    Family(
+        dist.BernoulliLogits,
+        {"logits": 0},
+        [(1, {"logits": LOG_SIGMOID, VALUE: IDENTITY}), (1, {"logits": LOG_SIGMOID_NEGATED, VALUE: COMPLEMENT})],
+    ),
+    Family(
+        dist.BinomialProbs,
+        {"probs": 0, "total_count": 0},
+        [
+            (1, {"probs": LOG, VALUE: IDENTITY}),
+            (1, {"probs": LOG1M, ("total_count", VALUE): function("failures", lambda n, k: n - k)}),
+            (1, {("total_count", VALUE): LOG_BINOMIAL}),
+        ],
+    ),
+    Family(
+        dist.MultinomialProbs,
+        {"probs": 1, "total_count": 0},
+        [(1, {"probs": LOG, VALUE: IDENTITY}), (1, {"total_count": LOG_FACTORIAL}), (-1, {VALUE: LOG_FACTORIAL})],
+    ),
+    Family(
+        dist.Poisson,
+        {"rate": 0},
+        [(1, {"rate": LOG, VALUE: IDENTITY}), (-1, {"rate": IDENTITY}), (-1, {VALUE: LOG_FACTORIAL})],
+        lambda mean, _: {"rate": mean},
+    ),
+    Family(
+        dist.Exponential,
+        {"rate": 0},
+        [(1, {"rate": LOG}), (-1, {"rate": IDENTITY, VALUE: IDENTITY})],
+        lambda mean, _: {"rate": 1 / mean},
+    ),
+    _gamma(dist.Gamma, 1),
+    _gamma(dist.InverseGamma, -1),
+    Family(
+        dist.Beta,
+        {"concentration1": 0, "concentration0": 0},
+        [
+            (1, {"concentration1": MINUS_ONE, VALUE: LOG}),
+            (1, {"concentration0": MINUS_ONE, VALUE: LOG1M}),
+            (1, {("concentration1", "concentration0"): function("lgamma(a + b)", lambda a, b: gammaln(a + b))}),
+            (-1, {"concentration1": LOG_GAMMA}),
+            (-1, {"concentration0": LOG_GAMMA}),
+        ],
+    ),
+    Family(
+        dist.Dirichlet,
+        {"concentration": 1},
+        [
+            (1, {"concentration": MINUS_ONE, VALUE: LOG}),
+            (1, {"concentration": function("-log beta", lambda a: gammaln(a.sum(-1)) - gammaln(a).sum(-1), reduces=1)}),
+        ],
+    ),
+    _wishart(dist.Wishart, 1),
+    _wishart(dist.InverseWishart, -1),
+):
+    register_family(_family)

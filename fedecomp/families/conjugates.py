@@ -1,0 +1,288 @@
+"""Conjugate posteriors: q(x) proportional to exp(natural . statistics(x)).
+
+Every method takes arrays with the variable's own shape. `natural` holds one array per statistic, and is the gradient
+of E[log P] with respect to that statistic's moment.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.special import digamma, gammaln, multigammaln
+from numpyro.distributions import constraints
+
+from fedecomp.families.statistics import (
+    IDENTITY,
+    LOG,
+    LOG1M,
+    VARIANCE,
+    Statistic,
+    log_determinant,
+    power,
+    precision_matrix,
+)
+from fedecomp.tensors import inverse_logdet
+
+Arrays = tuple[Any, ...]
+
+# Under a prior whose density is unbounded at the edge, the mode is held this far inside it.
+_EDGE = 1e-12
+
+
+class Conjugate(ABC):
+    """A posterior family. `event_dims` trailing axes form one draw; the others are independent."""
+
+    name: ClassVar[str]
+    event_dims: ClassVar[int] = 0
+
+    @property
+    @abstractmethod
+    def statistics(self) -> tuple[Statistic, ...]: ...
+
+    @property
+    def has_posterior(self) -> bool:
+        """False if only the mode is known."""
+        return True
+
+    def natural(self, gradient: Arrays, mean: Any) -> Arrays:
+        """The posterior's parameters, from the gradient taken where the variable's mean is `mean`."""
+        return gradient
+
+    @abstractmethod
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        """The best point; `old` wherever nothing is known."""
+
+    @abstractmethod
+    def moments(self, natural: Arrays) -> Arrays:
+        """The expectation of each statistic."""
+
+    @abstractmethod
+    def log_normalizer(self, natural: Arrays) -> Any:
+        """log of the integral of exp(natural . statistics), one per draw."""
+
+    def entropy(self, natural: Arrays) -> Any:
+        """E[log q], one per draw: signed as it enters the free energy."""
+        normalizer = self.log_normalizer(natural)
+        products = (eta * moment for eta, moment in zip(natural, self.moments(natural), strict=True))
+        return sum(p.sum(tuple(range(normalizer.ndim, p.ndim))) for p in products) - normalizer
+
+    @abstractmethod
+    def distribution(self, natural: Arrays) -> Any:
+        """The NumPyro distribution."""
+
+    def mean(self, natural: Arrays) -> Any:
+        return self.distribution(natural).mean
+
+    def weak_prior(self, typical: Any, count: Any, proper: bool) -> Arrays:
+        """Natural parameters worth `count` observations of a variable whose value is about `typical`.
+
+        A `proper` one can be normalised. The default is flat.
+        """
+        return tuple(jnp.zeros_like(statistic.apply(typical)) for statistic in self.statistics)
+
+
+class _Dirichlet(Conjugate):
+    name = "Dirichlet"
+    event_dims = 1
+    statistics = (LOG,)
+
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        counts = jnp.where(natural[0] < 0, _EDGE, natural[0])
+        total = counts.sum(-1, keepdims=True)
+        # With no positive count the optimum is a corner; the old value is kept, which never raises F.
+        return jnp.where(natural[0].max(-1, keepdims=True) > 0, counts / total, old)
+
+    def moments(self, natural: Arrays) -> Arrays:
+        alpha = natural[0] + 1
+        return (digamma(alpha) - digamma(alpha.sum(-1, keepdims=True)),)
+
+    def log_normalizer(self, natural: Arrays) -> Any:
+        alpha = natural[0] + 1
+        return gammaln(alpha).sum(-1) - gammaln(alpha.sum(-1))
+
+    def distribution(self, natural: Arrays) -> Any:
+        return dist.Dirichlet(natural[0] + 1)
+
+    def weak_prior(self, typical: Any, count: Any, proper: bool) -> Arrays:
+        return (jnp.full_like(typical, count),)
+
+
+class _Beta(Conjugate):
+    name = "Beta"
+    statistics = (LOG, LOG1M)
+
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        return DIRICHLET.mode((jnp.stack(natural, -1),), old[..., None])[..., 0]
+
+    def moments(self, natural: Arrays) -> Arrays:
+        return tuple(jnp.unstack(DIRICHLET.moments((jnp.stack(natural, -1),))[0], axis=-1))
+
+    def log_normalizer(self, natural: Arrays) -> Any:
+        return DIRICHLET.log_normalizer((jnp.stack(natural, -1),))
+
+    def distribution(self, natural: Arrays) -> Any:
+        return dist.Beta(natural[0] + 1, natural[1] + 1)
+
+    def weak_prior(self, typical: Any, count: Any, proper: bool) -> Arrays:
+        return (jnp.full_like(typical, count),) * 2
+
+
+@dataclass(frozen=True)
+class _Gamma(Conjugate):
+    """x ** exponent is Gamma: a rate or precision (1), a variance (-1), a standard deviation (-2)."""
+
+    exponent: float
+    name = "Gamma"
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        return (power(self.exponent), LOG)
+
+    def _shape_rate(self, natural: Arrays) -> Arrays:
+        return (natural[1] + 1) / self.exponent, -natural[0]
+
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        count, rate = natural[1] / self.exponent, -natural[0]
+        best = jnp.where(count < 0, _EDGE, count) / rate
+        return jnp.where(rate > 0, power(1 / self.exponent).apply(best), old)
+
+    def moments(self, natural: Arrays) -> Arrays:
+        shape, rate = self._shape_rate(natural)
+        return shape / rate, (digamma(shape) - jnp.log(rate)) / self.exponent
+
+    def log_normalizer(self, natural: Arrays) -> Any:
+        shape, rate = self._shape_rate(natural)
+        return gammaln(shape) - shape * jnp.log(rate) - math.log(abs(self.exponent))
+
+    def mean(self, natural: Arrays) -> Any:
+        shape, rate = self._shape_rate(natural)
+        order = 1 / self.exponent
+        exact = jnp.exp(gammaln(shape + order) - gammaln(shape)) * rate**-order
+        return shape / rate if order == 1 else jnp.where(shape + order > 0, exact, (shape / rate) ** order)
+
+    def distribution(self, natural: Arrays) -> Any:
+        if abs(self.exponent) == 1:
+            return (dist.Gamma if self.exponent == 1 else dist.InverseGamma)(*self._shape_rate(natural))
+        root = dist.transforms.PowerTransform(1 / self.exponent)
+        return dist.TransformedDistribution(dist.Gamma(*self._shape_rate(natural)), root)
+
+    def weak_prior(self, typical: Any, count: Any, proper: bool) -> Arrays:
+        return -count * typical**-self.exponent, jnp.full_like(typical, count * self.exponent - proper)
+
+
+@dataclass(frozen=True)
+class _Wishart(Conjugate):
+    """The precision that the matrix stands for (see `precision_matrix`) is Wishart."""
+
+    exponent: float
+    name = "Wishart"
+    event_dims = 2
+
+    @property
+    def statistics(self) -> tuple[Statistic, ...]:
+        return (precision_matrix(self.exponent), log_determinant(self.exponent))
+
+    @property
+    def has_posterior(self) -> bool:
+        return self.exponent != -2
+
+    def _freedom_rate(self, natural: Arrays) -> Arrays:
+        return 2 * natural[1] + self.exponent * (natural[0].shape[-1] + 1), -natural[0] - natural[0].mT
+
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        count = 2 * natural[1][..., None, None]
+        best = self._freedom_rate(natural)[1] / count
+        if self.exponent != -1:
+            best = inverse_logdet(best)[0] if self.exponent == 1 else jnp.linalg.cholesky(best)
+        return jnp.where(count > 0, best, old)
+
+    def moments(self, natural: Arrays) -> Arrays:
+        freedom, rate = self._freedom_rate(natural)
+        scale, logdet = inverse_logdet(rate)
+        digammas = digamma((freedom[..., None] - jnp.arange(rate.shape[-1])) / 2) + math.log(2)
+        return freedom[..., None, None] * scale, digammas.sum(-1) - logdet
+
+    def log_normalizer(self, natural: Arrays) -> Any:
+        freedom, rate = self._freedom_rate(natural)
+        size = rate.shape[-1]
+        return multigammaln(freedom / 2, size) + freedom / 2 * (size * math.log(2) - inverse_logdet(rate)[1])
+
+    def mean(self, natural: Arrays) -> Any:
+        if self.exponent == 1:
+            return self.moments(natural)[0]
+        freedom, rate = self._freedom_rate(natural)
+        excess = freedom - rate.shape[-1] - 1
+        return rate / jnp.where(excess > 0, excess, freedom)[..., None, None]
+
+    def distribution(self, natural: Arrays) -> Any:
+        freedom, rate = self._freedom_rate(natural)
+        return dist.Wishart(freedom, rate_matrix=rate) if self.exponent == 1 else dist.InverseWishart(freedom, rate)
+
+    def weak_prior(self, typical: Any, count: Any, proper: bool) -> Arrays:
+        covariance = inverse_logdet(precision_matrix(self.exponent).apply(typical))[0]
+        size = typical.shape[-1]
+        order = count + proper * (size - 1 - self.exponent * (size + 1)) / 2
+        return -count * covariance, jnp.full(typical.shape[:-2], order)
+
+
+class _Normal(Conjugate):
+    """Held as (mean, precision) and reached by a Newton step, so that nothing cancels far from the origin."""
+
+    name = "Normal"
+    statistics = (IDENTITY, VARIANCE)
+
+    def natural(self, gradient: Arrays, mean: Any) -> Arrays:
+        precision = -2 * gradient[1]
+        return jnp.where(precision > 0, mean + gradient[0] / precision, mean), precision
+
+    def mode(self, natural: Arrays, old: Any) -> Any:
+        return natural[0]
+
+    def moments(self, natural: Arrays) -> Arrays:
+        return natural[0], 1 / natural[1]
+
+    def log_normalizer(self, natural: Arrays) -> Any:
+        return 0.5 * jnp.log(2 * math.pi / natural[1])
+
+    def entropy(self, natural: Arrays) -> Any:
+        return -0.5 - self.log_normalizer(natural)
+
+    def distribution(self, natural: Arrays) -> Any:
+        return dist.Normal(natural[0], natural[1] ** -0.5)
+
+
+DIRICHLET, BETA, NORMAL = _Dirichlet(), _Beta(), _Normal()
+
+
+def _builtin(support: Any, statistics: Collection[Statistic]) -> Conjugate | None:
+    exponent = next((s.exponent for s in statistics if s.exponent), 1.0)
+    if support is constraints.simplex:
+        return DIRICHLET
+    if support is constraints.unit_interval:
+        return BETA
+    if support is constraints.positive or support is constraints.nonnegative:
+        return _Gamma(exponent)
+    if support is (constraints.lower_cholesky if exponent == -2 else constraints.positive_definite):
+        return _Wishart(exponent)
+    return None
+
+
+Matcher = Callable[[Any, Collection[Statistic]], Conjugate | None]
+_MATCHERS: list[Matcher] = [_builtin]
+
+
+def register_conjugate(matcher: Matcher) -> None:
+    """Add a posterior family: `matcher(support, statistics)` returns it for the variables that it may serve."""
+    _MATCHERS.append(matcher)
+
+
+def find_conjugate(support: Any, statistics: Collection[Statistic]) -> Conjugate | None:
+    """A posterior on this support that has all of these statistics."""
+    candidates = (matcher(support, statistics) for matcher in _MATCHERS)
+    return next((c for c in candidates if c is not None and set(statistics) <= set(c.statistics)), None)

@@ -1,0 +1,52 @@
+"""A distribution whose log density is a polynomial in statistics, and the register of such distributions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedecomp.families.statistics import Statistic
+
+VALUE = "value"
+
+Product = tuple[float, Mapping[str | tuple[str, ...], Statistic]]
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """log p(value | arguments) = sum of coefficient * product of statistics.
+
+    Attributes:
+        distribution: The NumPyro class.
+        arguments: Each argument's name, and how many trailing axes belong to one event.
+        products: `(coefficient, {argument: statistic})`. A key is an argument's name, `VALUE`, or a tuple of these
+            for an elementwise function of several. The Normal families have none: their density is a quadratic form.
+        typical: Given the value's mean and variance, arguments that would produce them. It sets starts and the
+            scale of default priors.
+        read: The arguments of a distribution, if they are not simply its attributes.
+    """
+
+    distribution: type
+    arguments: Mapping[str, int]
+    products: Sequence[Product] = ()
+    typical: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    read: Callable[[Any], Mapping[str, Any]] | None = None
+
+
+_FAMILIES: dict[type, list[Family]] = {}
+
+
+def register_family(family: Family) -> None:
+    """Give a NumPyro distribution closed-form updates wherever its statistics match a conjugate posterior."""
+    _FAMILIES.setdefault(family.distribution, []).append(family)
+
+
+def find_family(distribution: Any) -> tuple[Family, dict[str, Any]] | None:
+    """The family of exactly this class (a subclass may change the density), and the arguments."""
+    for family in _FAMILIES.get(type(distribution), ()):
+        if family.read is not None:
+            return family, dict(family.read(distribution))
+        if all(name in vars(distribution) for name in family.arguments):
+            return family, {name: getattr(distribution, name) for name in family.arguments}
+    return None

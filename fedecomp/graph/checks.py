@@ -1,0 +1,97 @@
+"""Mistakes that show in a traced graph."""
+
+from __future__ import annotations
+
+from numpyro.distributions import constraints
+
+from fedecomp.errors import DeclarationError
+from fedecomp.graph.forms import form_of
+from fedecomp.graph.indexing import check_indices
+from fedecomp.graph.structure import Factor, Graph
+from fedecomp.language import Declaration
+from fedecomp.tensors import is_plate, plate_dim
+
+# The supports that are too wide for an argument with this constraint, and the name to suggest.
+_TOO_WIDE = (
+    (constraints.positive, "positive", [constraints.real]),
+    (constraints.nonnegative, "positive", [constraints.real]),
+    (constraints.unit_interval, "unit_interval", [constraints.real, constraints.positive]),
+    (constraints.simplex, "simplex", [constraints.real, constraints.positive, constraints.unit_interval]),
+    (constraints.positive_definite, "positive_definite", [constraints.real, constraints.positive]),
+    (constraints.lower_cholesky, "lower_cholesky", [constraints.real, constraints.positive_definite]),
+)
+
+
+def check_graph(graph: Graph, declaration: Declaration) -> None:
+    _check_inputs(graph, declaration)
+    for factor in graph.factors:
+        _check_plates(graph, factor)
+        _check_constraints(graph, factor)
+    for variable in graph.declared.values():
+        if variable.counts:
+            _check_bag(graph, variable.name, declaration.axes(variable.name).names[-1])
+    check_indices(graph.program, graph.ranges)
+
+
+def _check_inputs(graph: Graph, declaration: Declaration) -> None:
+    if not any(variable.role == "observed" for variable in graph.declared.values()):
+        raise DeclarationError(f"{graph.name} observes nothing. Declare its data with fd.observe.")
+    inputs = [name for name, variable in graph.declared.items() if variable.is_data]
+    for option, names in (("data", declaration.data), ("categories", declaration.categories)):
+        for name in set(names).difference(inputs):
+            raise DeclarationError(
+                f"{option}= names {name!r}, which is neither observed nor given. The inputs are {inputs}."
+            )
+
+
+def _check_plates(graph: Graph, factor: Factor) -> None:
+    child = factor.variable
+    for name in frozenset().union(*(link.inputs for link in factor.links)):
+        plates = (name[1:],) if is_plate(name) else graph[name].plates
+        if not set(plates) <= set(child.plates):
+            raise DeclarationError(
+                f"{child.source!r} depends on {name.lstrip('@')!r}, which varies along the plates {plates}. "
+                f"Declare {child.source!r} inside those plates."
+            )
+        if child.shared and not graph[name].shared:
+            raise DeclarationError(
+                f"The prior of {child.name!r} depends on {name!r}, which differs between samples. "
+                "Declare it with fd.latent or per_sample=True."
+            )
+
+
+def _check_constraints(graph: Graph, factor: Factor) -> None:
+    """An argument that is a variable, as it stands, must be able to hold all of that variable's values."""
+    for argument, link in factor.arguments.items():
+        for needed, suggestion, too_wide in _TOO_WIDE:
+            if factor.constraints.get(argument) is not needed:
+                continue
+            for name in (n for n in link.inputs if not is_plate(n) and not graph[n].is_data):
+                form = form_of(link, name)
+                if form and form.plain and any(graph[name].support is support for support in too_wide):
+                    raise DeclarationError(
+                        f"{name!r} is the {argument} of {factor.variable.source!r}, which must be {suggestion}, but it "
+                        f"ranges over {graph[name].support}. Declare it with the constraint or a distribution that is {suggestion}."
+                    )
+
+
+def _check_bag(graph: Graph, name: str, plate: str) -> None:
+    bag = graph[name]
+    if not bag.enumerated or bag.plates[-1] != plate:
+        raise DeclarationError(
+            f"{name!r} is given as counts, so it must be one Categorical in the innermost plate {plate!r}."
+        )
+    for variable in graph.declared.values():
+        if plate in variable.plates and variable is not bag and (variable.is_data or variable.plates != bag.plates):
+            raise DeclarationError(
+                f"{variable.name!r} stands in the plate {plate!r}, but counts of {name!r} do not say which token is "
+                f"which. Give {name!r} as a sequence of tokens instead of fd.counts."
+            )
+    for factor in graph.factors:
+        if plate in factor.variable.plates and (
+            factor.step or any(plate_dim(plate) in link.inputs for link in factor.links)
+        ):
+            raise DeclarationError(
+                f"{factor.variable.source!r} uses the order of the plate {plate!r}, but counts of {name!r} have none. "
+                f"Give {name!r} as a sequence of tokens instead of fd.counts."
+            )

@@ -1,0 +1,218 @@
+"""Variables, factors and the graph that holds them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedecomp.families import Family
+from fedecomp.graph.program import Link, Program
+from fedecomp.tensors import is_plate, plate_dim
+
+_LAST = "last."
+
+
+def lagged(name: str) -> str:
+    """The name of a variable one step earlier."""
+    return _LAST + name
+
+
+def is_lagged(name: str) -> bool:
+    return name.startswith(_LAST)
+
+
+def current(name: str) -> str:
+    return name.removeprefix(_LAST)
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A parameter, latent, observed or given variable, as one element of its plates sees it.
+
+    Attributes:
+        axes: The names of its own axes.
+        states: The number of values if it is discrete, else 0.
+        support: Its NumPyro constraint; None if that depends on other variables.
+        event_dims: How many trailing axes one draw spans.
+        source: The declared name. It differs from `name` for one copy of a discrete latent with batch axes.
+        copy: That copy's position.
+    """
+
+    name: str
+    role: str
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+    plates: tuple[str, ...] = ()
+    states: int = 0
+    support: Any = None
+    event_dims: int = 0
+    integer: bool = False
+    counts: bool = False
+    per_sample: bool = False
+    init: np.ndarray | None = None
+    mask: np.ndarray | None = None
+    source: str = ""
+    copy: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def shared(self) -> bool:
+        return self.role == "param" and not self.per_sample
+
+    @property
+    def is_data(self) -> bool:
+        return self.role in ("observed", "given")
+
+    @property
+    def enumerated(self) -> bool:
+        """Whether its children are evaluated once for each of its states."""
+        return self.states > 0 and self.shape == ()
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple("#" + axis for axis in self.axes)
+
+    @property
+    def time(self) -> str:
+        """The dimension along which `last` steps."""
+        return plate_dim(self.plates[-1])
+
+    def copies(self) -> list[Variable]:
+        """A discrete latent with batch axes is one scalar variable for each copy."""
+        if self.role != "latent" or not self.states or not self.shape:
+            return [self]
+        return [replace(self, name=f"{self.name}{list(i)}", shape=(), axes=(), copy=i) for i in np.ndindex(self.shape)]
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """p(variable | parents), or a parameter's prior.
+
+    Attributes:
+        step: "first" or "rest" for the two factors of a chain, else "".
+        log_density: The traced log density, for a distribution that has no `family`.
+        constraints: What each argument must satisfy.
+    """
+
+    variable: Variable
+    step: str
+    distribution: str
+    family: Family | None
+    arguments: Mapping[str, Link]
+    log_density: Link | None
+    constraints: Mapping[str, Any]
+    event_dims: int
+
+    @property
+    def name(self) -> str:
+        return self.variable.source + (".first" if self.step == "first" else "")
+
+    @property
+    def links(self) -> list[Link]:
+        return [self.log_density] if self.log_density else list(self.arguments.values())
+
+    @cached_property
+    def parents(self) -> frozenset[str]:
+        inputs = frozenset().union(*(link.inputs for link in self.links))
+        return frozenset(name for name in inputs if not is_plate(name)) - {self.variable.name}
+
+    @property
+    def scope(self) -> frozenset[str]:
+        return self.parents | {self.variable.name}
+
+    @property
+    def gaussian(self) -> bool:
+        return self.family is not None and not self.family.products
+
+    @property
+    def batch_dims(self) -> dict[str, int]:
+        """The variable's own axes along which its draws are independent."""
+        count = len(self.variable.shape) - self.event_dims
+        return dict(zip(self.variable.dims[:count], self.variable.shape[:count], strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A traced model.
+
+    Attributes:
+        declared: The variables in the order of declaration.
+        plates: Each plate's length if all samples must have it, else None.
+        sizes: The answers that the body got from `fd.size`, and the lengths of the inputs' own axes.
+        draws: For a trace made for sampling, a draw of each variable by step.
+    """
+
+    name: str
+    program: Program
+    declared: Mapping[str, Variable]
+    factors: tuple[Factor, ...]
+    plates: Mapping[str, int | None]
+    sizes: Mapping[str, int]
+    draws: Mapping[tuple[str, str], Link] = field(default_factory=dict)
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        return {copy.name: copy for variable in self.declared.values() for copy in variable.copies()}
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {name: rank for rank, name in enumerate(self.variables)}
+
+    def __getitem__(self, name: str) -> Variable:
+        return self.variables[current(name)]
+
+    def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
+        """In the order of declaration, the previous step's first."""
+        return tuple(sorted(set(names), key=lambda name: (not is_lagged(name), self._ranks[current(name)])))
+
+    @cached_property
+    def touching(self) -> dict[str, list[Factor]]:
+        """The factors that each variable stands in, at either step."""
+        found: dict[str, list[Factor]] = {name: [] for name in self.variables}
+        for factor in self.factors:
+            for name in set(map(current, factor.scope)):
+                found[name].append(factor)
+        return found
+
+    def children(self, name: str) -> list[Factor]:
+        return [factor for factor in self.touching[name] if name in map(current, factor.parents)]
+
+    def states(self, names: Iterable[str]) -> tuple[str, ...]:
+        return self.ordered(name for name in names if not is_plate(name) and self[name].enumerated)
+
+    @cached_property
+    def capacities(self) -> dict[str, int]:
+        """The length that a plate always gets in memory: its fixed one, or that of the tables that it indexes."""
+        tables: dict[str, set[int]] = {}
+        for op, axes in (found for factor in self.factors for link in factor.links for found in link.lookups):
+            for axis, name in axes.items():
+                tables.setdefault(name, set()).add(self.program.shapes[op.inputs[0]][axis])
+        indexed = {plate: min(tables[plate_dim(plate)]) for plate in self.plates if plate_dim(plate) in tables}
+        return indexed | {plate: length for plate, length in self.plates.items() if length is not None}
+
+    @cached_property
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """The least and greatest value of every index that the graph alone bounds."""
+        states = {name: (0, v.states - 1) for name, v in self.variables.items() if v.states}
+        plates = {plate_dim(plate): (0, length - 1) for plate, length in self.plates.items() if length}
+        return states | {lagged(name): bounds for name, bounds in states.items()} | plates
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs that can share compiled code."""
+        digest = hashlib.sha256(repr((self.name, self.program.digest(), self.plates, self.sizes)).encode())
+        for variable in self.declared.values():
+            leaves, structure = jax.tree.flatten(vars(variable))
+            digest.update(repr((structure, [np.asarray(leaf).tolist() for leaf in leaves])).encode())
+        digest.update(repr([(f.name, f.distribution, id(f.family), *f.arguments) for f in self.factors]).encode())
+        return digest.hexdigest()

@@ -1,0 +1,49 @@
+"""The closed-form update of a local conjugate variable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+
+from fedecomp.inference.energy import expected_log_density
+from fedecomp.inference.monomials import Density
+from fedecomp.inference.scope import Scope
+from fedecomp.plan import Unit
+from fedecomp.tensors import Tensor
+
+
+def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], starting: bool = False) -> None:
+    """E[log P] is linear in the variable's moments, and its gradient is the natural parameter of the best q.
+
+    When `starting`, a point takes the mean instead of the mode, which may lie on the edge.
+    """
+    (name,), given = unit.names, [name for name in unit.given if scope.is_hidden(name)]
+    variable, conjugate = scope.graph[name], scope.plan.conjugates[name]
+    named = scope.shape(given, variable.plates)
+    terms = [term for density in densities for term in density.terms if name in term.local_inputs]
+
+    def energy(moments: tuple[Tensor, ...]) -> jax.Array:
+        trial = scope.fork()
+        trial.moments[name] = moments
+        # Summed term by term: the parts of the gradient must not be broadcast against each other.
+        return sum(expected_log_density(trial, [t], (), inside=variable.plates, free=given).data for t in terms) + 0.0
+
+    own = dict(zip(variable.dims, variable.shape, strict=True))
+    moments = [scope.moment(name, statistic) for statistic in conjugate.statistics]
+    around = tuple(m.expand(named | {dim: size for dim, size in own.items() if dim in m.dims}) for m in moments)
+    gradient = tuple(tensor.data for tensor in jax.grad(energy)(around))
+    if variable.mask is not None:
+        gradient = tuple(part * variable.mask for part in gradient)
+    natural = conjugate.natural(gradient, around[0].data)
+    if unit.point:
+        old = scope.value(name).expand(named | own)
+        value = conjugate.mean(natural) if starting else conjugate.mode(natural, old.data)
+        scope.beliefs.continuous[name] = {"value": Tensor(jnp.where(jnp.isfinite(value), value, old.data), old.dims)}
+        return
+    draws = (*named, *variable.dims[: len(variable.dims) - conjugate.event_dims])
+    scope.beliefs.continuous[name] = {
+        "natural": tuple(Tensor(eta, m.dims) for eta, m in zip(natural, around, strict=True))
+    }
+    scope.log_q[name] = lambda: [(Tensor(conjugate.entropy(natural), draws), "")]

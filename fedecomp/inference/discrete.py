@@ -1,0 +1,242 @@
+"""Exact inference over a block's discrete variables, by variable elimination across plates and along chains.
+
+It runs in one of three modes. "fast" multiplies scaled probabilities, so that every step is a contraction, and reports
+whether they stayed in range. "safe" adds logarithms. "best" finds the most probable states.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fedecomp.graph import is_lagged, lagged
+from fedecomp.inference import recursions
+from fedecomp.inference.energy import Potential, plates_of
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Cliques
+from fedecomp.plan import Step
+from fedecomp.tensors import Tensor, add, contract, is_state, lift, multiply, plate_dims, reciprocal, safe_log
+
+# By itemsize, the least scaled normaliser beside which whatever underflowed weighs less than rounding.
+_LEAST = {8: 1e-250, 4: 1e-28}
+
+
+def log_of(potential: Potential) -> Tensor:
+    assert potential.log is not None or potential.scaled is not None
+    return potential.log or potential.scaled.map(safe_log)  # type: ignore[union-attr]
+
+
+class Elimination:
+    """Sums the variables out, then passes back to write their marginals and `log_q` into the scope."""
+
+    def __init__(self, scope: Scope, block: int, potentials: Sequence[Potential], mode: str) -> None:
+        self.scope, self.block, self.pool, self.mode = scope, block, list(potentials), mode
+        self.cliques: Cliques = {}
+        self.checks: list[Any] = []
+
+    def run(self, steps: Sequence[Step]) -> Tensor:
+        """Returns each sample's log Z."""
+        returns = [(self._chain if step.chain else self._variable)(step) for step in steps]
+        self.scope.beliefs.discrete[self.block] = self.cliques
+        for back in reversed(returns):
+            back()
+        return add(self._summed(log_of(potential), potential.plates, ()) for potential in self.pool)
+
+    def _take(self, states: set[str]) -> list[Potential]:
+        taken = [potential for potential in self.pool if potential.states & states]
+        self.pool = [potential for potential in self.pool if not potential.states & states]
+        return taken
+
+    def _summed(self, log: Tensor, plates: tuple[str, ...], inside: tuple[str, ...]) -> Tensor:
+        keep = {*filter(is_state, log.dims), *plate_dims(inside)}
+        return contract([log, *self.scope.outside(plates, inside)], keep)
+
+    def send(self, log: Tensor, plates: tuple[str, ...]) -> None:
+        """Pass a log message on, summed over the plates that its variables stand outside of."""
+        inside = plates_of(self.scope, filter(is_state, log.dims))
+        self.pool.append(Potential(self._summed(log, plates, inside), inside))
+
+    def _scale(
+        self, bucket: Sequence[Potential], plates: tuple[str, ...], masks: Sequence[Tensor] = ()
+    ) -> list[tuple[Tensor, Potential]]:
+        """The bucket as probabilities of at most 1, each with its potential. What was divided out is sent on."""
+        groups: list[list[Tensor]] = []
+        for log in sorted((log_of(p) for p in bucket if p.scaled is None), key=lambda t: -t.data.size):
+            host = next((group for group in groups if set(log.dims) <= set(group[0].dims)), None)
+            groups.append([log]) if host is None else host.append(log)
+        found = [(potential.scaled, potential) for potential in bucket if potential.scaled is not None]
+        for log in map(add, groups):
+            top = log.max(dim for dim in log.dims if is_state(dim) and self.scope.graph[dim].plates == plates)
+            self.send(multiply([top, *masks]), plates)
+            shifted = lift(jnp.subtract, log, top)
+            found.append((shifted.map(jnp.exp), Potential(shifted, plates)))
+        return found
+
+    def _variable(self, step: Step) -> Callable[[], None]:
+        scope, (name,) = self.scope, step.names
+        plates, bucket = scope.graph[name].plates, self._take({name})
+        if self.mode == "fast":
+            factors, sources = zip(*self._scale(bucket, plates), strict=True)
+            total = contract(factors, {dim for factor in factors for dim in factor.dims} - {name})
+            norm = [total.map(reciprocal)]
+            scope.log_q[name] = lambda: [(t, "") for t in (*map(log_of, sources), total.map(safe_log).scale(-1))]
+            if any(scope.graph[dim].plates == plates for dim in filter(is_state, total.dims)):
+                self.pool.append(Potential(None, plates, total))
+            else:
+                self._require(total.map(lambda z: z > _LEAST[scope.dtype.itemsize]), plates)
+                self.send(total.map(safe_log), plates)
+        else:
+            log = add(map(log_of, bucket))
+            conditional, log_z = recursions.normalise(log.data, log.dims.index(name), self.mode == "best")
+            factors, norm = (Tensor(conditional, log.dims),), []
+            scope.log_q[name] = lambda: [(factors[0].map(safe_log), "")]
+            self.send(Tensor(log_z, tuple(dim for dim in log.dims if dim != name)), plates)
+
+        def back() -> None:
+            # Without a separator the product is left unbuilt: its factors may run along different axes.
+            parent = [multiply([*self._parent(step), *norm])] if step.separator else norm
+            self.cliques[name, *step.separator] = (
+                (multiply([*factors, *parent]),) if step.separator else (*factors, *parent)
+            )
+
+        return back
+
+    def _require(self, good: Tensor, plates: tuple[str, ...]) -> None:
+        counted = [w.map(lambda x: x == 0) for w in self.scope.outside(plates, ()) if isinstance(w, Tensor)]
+        for ignored in counted:
+            good = lift(jnp.logical_or, good, ignored)
+        self.checks.append(good.data.all())
+
+    def _parent(self, step: Step) -> list[Tensor]:
+        """The separator's marginal. The first step has no step before it, so there any marginal of that will do."""
+        scope, past = self.scope, [name for name in step.separator if is_lagged(name)]
+        if not step.separator:
+            return []
+        joint = scope.joint(step.separator)
+        if not past:
+            return [joint]
+        present = scope.joint(set(step.separator).difference(past)).scale(
+            1 / math.prod(scope.graph[n].states for n in past)
+        )
+        return [lift(jnp.where, scope.step_mask(scope.graph[past[0]], "first")[0], present.astype(scope.dtype), joint)]
+
+    def _chain(self, step: Step) -> Callable[[], None]:
+        chain = _Chain(self.scope, step)
+        variable, (first,), (rest,) = (
+            chain.variable,
+            *(self.scope.step_mask(chain.variable, s) for s in ("first", "rest")),
+        )
+        unary, pairs = [], []
+        for potential in self._take({*chain.past, *step.names}):
+            if not potential.states.intersection(chain.past):
+                unary.append(potential)
+                continue
+            pairs.append(potential)
+            if not potential.pair:
+                log = log_of(potential)
+                for name in chain.past:
+                    log = log.at(name, 0)
+                unary.append(replace(potential, log=multiply([log, first]), scaled=None))
+        if self.mode == "fast":
+            log_z, good = chain.scaled(self._scale(unary, variable.plates), self._scale(pairs, variable.plates, [rest]))
+            self.checks.append(good)
+        else:
+            log_z = chain.logarithmic(unary, pairs, self.mode == "best")
+        self.send(log_z, variable.plates)
+
+        def back() -> None:
+            parent = self._parent(step)
+            self.cliques[*step.names, *step.separator] = (multiply([*chain.single, *parent]),)
+            self.cliques[*chain.past, *step.names, *step.separator] = (*chain.double, *parent)
+
+        return back
+
+
+class _Chain:
+    """Lays a chain's potentials out for the recursions, with its variables as one state, and names the results."""
+
+    def __init__(self, scope: Scope, step: Step) -> None:
+        self.scope, self.step, self.variable = scope, step, scope.graph[step.names[0]]
+        self.past = tuple(map(lagged, step.names))
+        self.time = {self.variable.time: scope.sizes[self.variable.time]}
+        self.now, self.before = (
+            {name: scope.graph[name].states for name in names} for names in (step.names, self.past)
+        )
+        self.batch = scope.shape(step.separator, self.variable.plates[:-1])
+        valid = scope.chunk.weights.get(self.variable.time)
+        self.valid = None if valid is None else _flat(valid, self.time, self.batch) > 0
+        self.single: tuple[Tensor, ...] = ()
+        self.double: tuple[Tensor, ...] = ()
+
+    def _arrays(self, emission: Tensor, transition: Tensor, padding: float) -> tuple[Any, Any, Any]:
+        unary = _flat(emission, self.time, self.now, self.batch)
+        groups = [self.before, self.now]
+        if set(transition.dims) - {*self.before, *self.now}:
+            groups = [self.time] * (self.variable.time in transition.dims) + groups + [self.batch]
+        unary = unary if self.valid is None else jnp.where(self.valid[:, None], unary, padding)
+        return unary, _flat(transition, *groups), self.valid
+
+    def scaled(
+        self, unary: Sequence[tuple[Tensor, Potential]], pairs: Sequence[tuple[Tensor, Potential]]
+    ) -> tuple[Tensor, Any]:
+        one = Tensor(np.ones((), self.scope.dtype))
+        transition = multiply([one, *(tensor for tensor, _ in pairs)])
+        arrays = self._arrays(multiply([one, *(tensor for tensor, _ in unary)]), transition, 1)
+        *messages, total, good = recursions.scaled(*arrays)
+        alpha, beta, emission = (_named(x, self.time, self.now, self.batch) for x in (*messages, arrays[0]))
+        log_z = _named(safe_log(total), self.time, self.batch)
+
+        def earlier(tensor: Tensor) -> Tensor:
+            return tensor.previous(self.variable.time).rename(dict(zip(self.now, self.past, strict=True)))
+
+        def log_q() -> list[tuple[Tensor, str]]:
+            """q(next | previous) = transition * emission * beta(next) / (total * beta(previous))."""
+            log_beta = beta.map(safe_log)
+            present = add([*(log_of(p) for _, p in unary), log_beta, log_z.scale(-1)])
+            return [(present, ""), (earlier(log_beta).scale(-1), "rest"), *((log_of(p), "rest") for _, p in pairs)]
+
+        self.single = (alpha, beta)
+        self.double = (earlier(alpha), transition, multiply([emission, beta, _named(1 / total, self.time, self.batch)]))
+        self._split_entropy()
+        if len(self.now) == 1:
+            self.scope.log_q[self.variable.name] = log_q
+        return log_z, good
+
+    def logarithmic(self, unary: Sequence[Potential], pairs: Sequence[Potential], best: bool) -> Tensor:
+        zero = Tensor(np.zeros((), self.scope.dtype))
+        arrays = self._arrays(add([zero, *map(log_of, unary)]), add([zero, *map(log_of, pairs)]), 0)
+        posterior, conditional, log_z = recursions.logarithmic(*arrays, best)
+        self.single = (_named(posterior, self.time, self.now, self.batch),)
+        earlier = _named(posterior, self.time, self.before, self.batch).previous(self.variable.time)
+        self.double = (earlier, _named(conditional, self.time, self.before, self.now, self.batch))
+        self._split_entropy()
+        return _named(log_z, self.time, self.batch)
+
+    def _split_entropy(self) -> None:
+        """The chain rule over the step's variables: q(a | previous) q(b | a, previous) ..."""
+        names = self.step.names
+
+        def log_q(i: int) -> list[tuple[Tensor, str]]:
+            joints = {"first": multiply(self.single), "rest": multiply(self.double)}
+            ends = [(joint.sum(names[i + 1 :]), step) for step, joint in joints.items()]
+            return [
+                (multiply([joint, joint.sum([names[i]]).map(reciprocal)]).map(safe_log), step) for joint, step in ends
+            ]
+
+        self.scope.log_q.update({name: (lambda i=i: log_q(i)) for i, name in enumerate(names)})  # type: ignore[misc]
+
+
+def _flat(tensor: Tensor, *groups: dict[str, int]) -> Any:
+    """An array with one axis for each group of dimensions."""
+    sizes = {dim: size for group in groups for dim, size in group.items()}
+    return tensor.expand(sizes).data.reshape([math.prod(group.values()) for group in groups])
+
+
+def _named(array: Any, *groups: dict[str, int]) -> Tensor:
+    sizes = {dim: size for group in groups for dim, size in group.items()}
+    return Tensor(array.reshape(list(sizes.values())), tuple(sizes))

@@ -1,0 +1,135 @@
+"""One contraction, with different parts left out: energies, potentials and sufficient statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedecomp.graph import Factor, Variable, is_lagged
+from fedecomp.inference.monomials import Density, Term
+from fedecomp.inference.scope import Scope
+from fedecomp.plan import settle_lag
+from fedecomp.tensors import SAMPLE, Index, Ones, Operand, Tensor, add, gather, is_state, multiply, plate_dims
+
+
+def batch_ones(factor: Factor) -> list[Operand]:
+    return [Ones(dim, size) for dim, size in factor.batch_dims.items()]
+
+
+def operands(scope: Scope, term: Term) -> list[Tensor]:
+    return [term.table(scope).astype(scope.dtype), *(atom(scope) for atom in term.atoms)]
+
+
+def expected_log_density(
+    scope: Scope,
+    terms: Iterable[Term],
+    keep: Collection[str] = (SAMPLE,),
+    *,
+    inside: Collection[str] = (),
+    free: Collection[str] = (),
+    extra: Sequence[Operand] = (),
+) -> Tensor:
+    """E[sum of terms], summed over the plates that are not `inside`, and averaged over the states that are not `free`."""
+    results = [Tensor(np.zeros((), scope.dtype))]
+    for term in terms:
+        factor = term.factor
+        weights = [*scope.masks(factor), *scope.outside(factor.variable.plates, inside), *batch_ones(factor)]
+        results.append(scope.expect([*operands(scope, term), *weights, *extra], keep, free))
+    return add(results)
+
+
+def expected_log_q(
+    scope: Scope, variable: Variable, step: str = "", keep: Collection[str] = (SAMPLE,), extra: Sequence[Operand] = ()
+) -> Tensor:
+    """E[log q] of one variable, over one step of its chain or ("") over all."""
+    results = [Tensor(np.zeros((), scope.dtype))]
+    for tensor, holds in scope.log_q[variable.name]():
+        if not step or not holds or step == holds:
+            weights = [*scope.step_mask(variable, step or holds), *scope.outside(variable.plates, ())]
+            results.append(scope.expect([tensor.astype(scope.dtype), *weights, *extra], keep))
+    return add(results)
+
+
+def statistic(
+    scope: Scope, term: Term, table: Tensor, keep: Sequence[str] = (), extra: Sequence[Operand] = ()
+) -> Tensor:
+    """The gradient of the chunk's weighted E[term] with respect to its table; or each sample's, if `keep` says so."""
+    factor = term.factor
+    dims = [dim for dim in plate_dims(factor.variable.plates) if dim != SAMPLE or SAMPLE not in keep]
+    tensors = [*(atom(scope) for atom in term.atoms), *scope.masks(factor), *scope.weights(dims), *batch_ones(factor)]
+    result = scope.expect([*tensors, *extra], (*table.dims, *keep))
+    return result.expand({dim: result.sizes[dim] for dim in keep if dim in result.dims} | table.sizes)
+
+
+@dataclass(frozen=True)
+class Potential:
+    """A function of some states, for each element of `plates`. At least one of its two forms is known.
+
+    Attributes:
+        scaled: exp(log), where that is at hand and at most about 1.
+        pair: It joins two steps of a chain, and its value at the first step is to be ignored.
+    """
+
+    log: Tensor | None
+    plates: tuple[str, ...]
+    scaled: Tensor | None = None
+    pair: bool = False
+
+    @property
+    def states(self) -> set[str]:
+        known = self.log or self.scaled
+        assert known is not None
+        return set(filter(is_state, known.dims))
+
+
+def plates_of(scope: Scope, states: Iterable[str]) -> tuple[str, ...]:
+    return max((scope.graph[name].plates for name in states), key=len, default=())
+
+
+def to_previous_step(scope: Scope, tensor: Tensor, variable: Variable) -> Tensor:
+    """Hand what each step says about the step before it to that step."""
+    valid = [weight for weight in scope.weights([variable.time]) if isinstance(weight, Tensor)]
+    return multiply([tensor, *valid]).following(variable.time)
+
+
+def potentials(
+    scope: Scope, density: Density, free: Collection[str], temporal: Collection[str], constants: bool
+) -> list[Potential]:
+    """The density as a function of the `free` states, averaged over all else.
+
+    Args:
+        temporal: The free states of a chain. A potential over these alone is not spread along the chain.
+        constants: Include the terms that depend on none of the free states.
+    """
+    factor, found = density.factor, []
+    for name in set(density.summands or ()).intersection(free):
+        plates = scope.graph[name].plates
+        log = [density.summands[name](scope), *scope.outside(factor.variable.plates, plates)]  # type: ignore[index]
+        return [Potential(scope.expect(log, (name, *plate_dims(plates)), free), plates)]
+    for term in density.terms:
+        tensors = operands(scope, term)
+        states = {dim for tensor in tensors for dim in tensor.dims if dim in free}
+        if not states and not constants:
+            continue
+        plates, moved = plates_of(scope, states), settle_lag(scope.graph, states)
+        pair = not moved and any(map(is_lagged, states))
+        pair = pair and all(name in temporal for name in states if scope.graph[name].plates == plates)
+        masks = scope.known_mask(factor) if pair else scope.masks(factor)
+        weights = [*masks, *scope.outside(factor.variable.plates, plates), *batch_ones(factor)]
+        log = scope.expect([*tensors, *weights], (*states, *plate_dims(plates)), free)
+        if moved:
+            log = to_previous_step(scope, log, factor.variable).rename(moved)
+        found.append(Potential(log, plates, None if weights or moved else _looked_up(scope, term, free), pair))
+    return found
+
+
+def _looked_up(scope: Scope, term: Term, free: Collection[str]) -> Tensor | None:
+    """The probabilities of observed categories, read from a table whose exponential was taken beforehand."""
+    probabilities = scope.constants.get((term, "exp"))
+    if probabilities is None:
+        return None
+    others = scope.marginal(dim for dim in probabilities.dims if is_state(dim) and dim not in free)
+    codes = {o.dim: o.codes for o in others if isinstance(o, Index) and isinstance(o.codes, Tensor)}
+    return gather(probabilities, codes) if len(codes) == len(others) else None

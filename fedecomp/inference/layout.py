@@ -1,0 +1,152 @@
+"""Cutting samples into chunks that fit the cache and have few distinct shapes, since each shape is compiled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from fedecomp.data import Dataset
+from fedecomp.errors import LimitError
+from fedecomp.graph import current
+from fedecomp.inference.network import PARTLY_MISSING, Network
+from fedecomp.inference.nodes import node_weights
+
+# All in cells: numbers that a sweep holds at once.
+_CHUNK = {"cpu": 2**18, "other": 2**26}
+_LARGEST_SAMPLE = 2**29
+_WORTH_A_COMPILATION = 2**22
+_FREE_PADDING = 2**19
+# Small data sets are padded to this many cells, so that they all have one shape.
+_SMALLEST_CHUNK = 2**18
+# A scan is vectorised across samples, so a chunk of chains holds this many even if it outgrows the cache.
+_LANES = 16
+_DENSE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Samples that are padded to the same `lengths`, and go `size` to a chunk. `exact` plates have no padding."""
+
+    samples: np.ndarray
+    lengths: Mapping[str, int]
+    exact: frozenset[str]
+    dense: bool
+    size: int
+
+
+def _widths(network: Network, dense: bool) -> dict[tuple[str, ...], float]:
+    """By plates, roughly how many cells each element needs."""
+    graph, plan = network.graph, network.plan
+    widths: dict[tuple[str, ...], float] = {(): 1}
+
+    def count(name: str, cells: float) -> None:
+        widths[graph[name].plates] = widths.get(graph[name].plates, 0) + cells
+
+    def states(names: tuple[str, ...]) -> int:
+        return math.prod(graph[name].states for name in names)
+
+    for block in network.blocks.values():
+        for step in block.steps:
+            count(
+                step.names[0], states(step.names + step.separator) * (states(step.names) if len(step.names) > 1 else 1)
+            )
+        for unit in block.units:
+            size = sum(graph[name].size for name in unit.names)
+            count(unit.names[0], states(unit.given) * size * (size if unit.method == "gaussian" else 1))
+    for factor, density in network.densities.items():
+        variable = factor.variable
+        nodes = math.prod(len(node_weights(graph[n])) for n in factor.scope if plan.method(current(n)) == "quadrature")
+        if not variable.shared and (density in network.direct or nodes > 1):
+            count(variable.name, plan.cells(factor) * nodes)
+        elif variable.is_data and factor.gaussian and factor.event_dims:
+            gaps = network.missing.get(variable.name) == PARTLY_MISSING
+            count(variable.name, variable.shape[-1] * (4 * plan.cells(factor) if gaps else variable.size / 2))
+        elif variable.is_data:
+            count(variable.name, 2 * variable.size)
+    return widths | {v.plates: 3 for v in graph.variables.values() if v.counts and dense}
+
+
+def _ladder(length: float, ratio: float, start: int = 1) -> int:
+    """The least start * ratio ** k, rounded up, that holds the length."""
+    return math.ceil(start * ratio ** max(0, math.ceil(math.log(max(length, 1) / start, ratio) - 1e-9)) - 1e-9)
+
+
+def _merged(groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Mapping[str, int]], float]) -> None:
+    """Join neighbouring groups while the padding costs less than compiling another shape."""
+
+    def joined(i: int) -> tuple[float, dict[str, int]]:
+        lengths = {plate: max(n, groups[i + 1][1][plate]) for plate, n in groups[i][1].items()}
+        return sum(len(samples) * (cells(lengths) - cells(own)) for samples, own in groups[i : i + 2]), lengths
+
+    groups.sort(key=lambda group: cells(group[1]))
+    while len(groups) > 1:
+        i = min(range(len(groups) - 1), key=lambda i: joined(i)[0])
+        waste, lengths = joined(i)
+        if waste > _WORTH_A_COMPILATION:
+            break
+        groups[i : i + 2] = [(np.concatenate([groups[i][0], groups[i + 1][0]]), lengths)]
+
+
+def _by_length(ragged: Mapping[str, np.ndarray], count: int) -> list[tuple[np.ndarray, dict[str, int]]]:
+    if all(lengths.min() == lengths.max() for lengths in ragged.values()):
+        return [(np.arange(count), {plate: max(1, int(lengths[0])) for plate, lengths in ragged.items()})]
+    ratio = 2 ** (0.25 if len(ragged) == 1 else 0.5)
+    rungs = np.stack([np.ceil(np.log(np.maximum(n, 1)) / math.log(ratio) - 1e-9) for n in ragged.values()], 1)
+    which = np.unique(rungs, axis=0, return_inverse=True)[1].ravel()
+    groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
+    return [(g, {plate: _ladder(int(n[g].max()), ratio) for plate, n in ragged.items()}) for g in groups]
+
+
+def plan_buckets(
+    network: Network, data: Dataset, extra: int = 0, dense: bool | None = None, groups: int = 1
+) -> list[Bucket]:
+    """Choose the shapes.
+
+    Args:
+        extra: Further cells for each sample, such as its result.
+        dense: Whether counts are laid out over all categories. By default, where few are zero.
+        groups: The number of separate fits that the samples are dealt to.
+    """
+    graph = network.graph
+    bags = [variable for variable in graph.variables.values() if variable.counts]
+    dense = bool(bags) and (all(data.density(bag.name) > _DENSE_SHARE for bag in bags) if dense is None else dense)
+    settled = graph.capacities | {bag.plates[-1]: bag.states for bag in bags if dense}
+    ragged = {plate: data.lengths[plate] for plate in graph.plates if plate not in settled}
+    widths = _widths(network, dense)
+
+    def cells(lengths: Mapping[str, int]) -> float:
+        lengths = settled | dict(lengths)
+        return extra + sum(width * math.prod(lengths[plate] for plate in plates) for plates, width in widths.items())
+
+    alike = _by_length(ragged, len(data))
+    _merged(alike, cells)
+    chains = any(step.chain for block in network.blocks.values() for step in block.steps)
+    buckets = []
+    for samples, tight in alike:
+        if cells(tight) > _LARGEST_SAMPLE:
+            raise LimitError(
+                f"Sample {samples[-1]}, with lengths {tight}, needs {cells(tight):,.0f} cells at once; the limit is "
+                f"{_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks (see model.explain)."
+            )
+        ladders = ({plate: _ladder(n, *rung) for plate, n in tight.items()} for rung in ((4, 256), (4, 1), (2, 1)))
+        rounded = next((n for n in ladders if len(samples) * (cells(n) - cells(tight)) <= _FREE_PADDING), None)
+        exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
+        exact |= {plate for plate, length in graph.plates.items() if length}
+        lengths = rounded or tight
+        size = _chunk_size(cells(lengths), len(samples) / groups, chains) if len(samples) > 1 else 1
+        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size))
+    return buckets
+
+
+def _chunk_size(cells: float, samples: float, chains: bool) -> int:
+    def fitting(budget: float) -> int:
+        return 1 << max(0, int(math.log2(budget / cells)))
+
+    size = fitting(_CHUNK.get(jax.default_backend(), _CHUNK["other"]))
+    if chains:
+        size = max(size, min(_LANES, fitting(2**23)))
+    return min(size, max(_ladder(samples, 2), min(fitting(_SMALLEST_CHUNK), 4096)))

@@ -1,0 +1,102 @@
+"""Inferring Q afresh for every sample, and reading something off it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedecomp.errors import NumericalError
+from fedecomp.inference.batches import Batches, Kernel
+from fedecomp.inference.energy import expected_log_density
+from fedecomp.inference.network import Network, Tables
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Chunk, Shared
+from fedecomp.inference.sweeps import infer
+from fedecomp.tensors import LOG_ZERO, SAMPLE
+
+Reader = Callable[[Network, Scope], Any]
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Inference ends after `sweeps`, or when one gains less than `tolerance` for each of the sample's elements."""
+
+    sweeps: int = 200
+    tolerance: float = 1e-8
+
+
+def is_sound(energy: Any) -> Any:
+    """False for NaN, for infinity, and for the mark of a value with probability zero."""
+    return np.abs(energy) < abs(LOG_ZERO) * 1e-6
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(network: Network, reader: Reader | None) -> Kernel:
+    def query(chunk: Chunk, shared: Shared, tables: Tables, sweeps: Any, tolerance: Any, mode: str) -> Any:
+        scope, result = infer(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance)
+        return result.exact, result.energy, reader and reader(network, scope)
+
+    return Kernel(query, static_argnames="mode")
+
+
+def run_query(
+    batches: Batches,
+    parameters: Sequence[tuple[Shared, Tables]],
+    accuracy: Accuracy,
+    reader: Reader | None,
+    receive: Callable[[int, np.ndarray, np.ndarray, Any], None],
+    during: str = "",
+) -> None:
+    """For each chunk and each set of parameters, call `receive(which set, samples, free energies, reader's result)`.
+
+    The reader's arrays have the samples first.
+    """
+    kernel, lengths = _kernel(batches.network, reader), np.maximum(batches.data.sample_lengths(), 1)
+
+    def work(worker: int) -> None:
+        placed = batches.place(parameters, worker)
+        for i in batches.share(worker):
+            chunk, (bucket, samples) = batches.chunk(i), batches.slots[i]
+            chunk = jax.device_put(chunk) if len(parameters) > 1 else chunk
+            tolerance = np.resize(accuracy.tolerance * lengths[samples], bucket.size)
+            for which, numbers in enumerate(placed):
+                exact, *results = kernel(chunk, *numbers, accuracy.sweeps, tolerance, mode="fast")
+                if not exact:
+                    results = kernel(chunk, *numbers, accuracy.sweeps, tolerance, mode="safe")[1:]
+                energy, read = jax.tree.map(lambda x, count=len(samples): np.asarray(x)[:count], results)
+                if not is_sound(energy).all():
+                    _explain_failure(batches.network, chunk, numbers, samples, energy, during)
+                receive(which, samples, energy, read)
+
+    batches.in_parallel(work)
+
+
+def _by_factor(network: Network, scope: Scope) -> Any:
+    energies = [expected_log_density(scope, d.terms) for f, d in network.densities.items() if not f.variable.shared]
+    return jnp.stack([energy.expand({SAMPLE: scope.sizes[SAMPLE]}).data for energy in energies], 1)
+
+
+def _explain_failure(
+    network: Network, chunk: Chunk, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
+) -> None:
+    row = int(np.argmin(is_sound(energy)))
+    terms = np.asarray(
+        _kernel(network, _by_factor)(chunk, *numbers, 1, np.zeros(dict(chunk.shape)[SAMPLE]), mode="safe")[2]
+    )[row]
+    factors = [factor for factor in network.densities if not factor.variable.shared]
+    # A NaN spreads through Q to every factor, and it most often starts at an observation.
+    culprits = [f for f, term in zip(factors, terms, strict=True) if not is_sound(term)] or factors
+    factor = next((f for f in culprits if f.variable.is_data), culprits[0])
+    cause = "is not a number" if math.isnan(energy[row]) else "is infinite: the model gives its values no probability"
+    raise NumericalError(
+        f"The free energy of sample {samples[row]} {cause}, in the factor {factor.name!r} ({factor.distribution}){during}. "
+        "Check that the values lie in that distribution's support and that its arguments are valid; a smoothing above 0 "
+        "keeps probabilities and variances off zero."
+    )

@@ -1,0 +1,204 @@
+"""Everything known while one chunk is traced: parameters, data and the current Q."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from fedecomp.families import Statistic
+from fedecomp.graph import Factor, Link, Variable, current, is_lagged, lagged
+from fedecomp.inference import links
+from fedecomp.inference.nodes import node_dim, node_values, node_weights
+from fedecomp.inference.state import Beliefs, Chunk, Shared
+from fedecomp.plan import Plan, settle_lag
+from fedecomp.tensors import (
+    SAMPLE,
+    Index,
+    Ones,
+    Operand,
+    Tensor,
+    contract,
+    is_plate,
+    is_state,
+    plate_dim,
+    plate_dims,
+)
+
+# log q of one variable, as summands. Each holds for the "first" step of a chain, the "rest", or ("") all.
+LogQ = Callable[[], list[tuple[Tensor, str]]]
+
+
+class Scope:
+    """Reads values, moments and marginals by name. Block updates replace parts of `beliefs` and `log_q`."""
+
+    def __init__(self, plan: Plan, shared: Shared, chunk: Chunk | None = None, dtype: Any = np.float64) -> None:
+        self.plan, self.graph, self.shared, self.dtype = plan, plan.graph, shared, np.dtype(dtype)
+        self.chunk = chunk or Chunk({}, {}, {}, ())
+        self.sizes = {plate_dim(plate): n for plate, n in self.graph.capacities.items()} | dict(self.chunk.shape)
+        self.beliefs = Beliefs({}, {})
+        self.log_q: dict[str, LogQ] = {}
+        self.moments: dict[str, tuple[Tensor, ...]] = {}
+        self.before = shared
+        self.constants: dict[Any, Any] = {}
+
+    def fork(self, beliefs: Beliefs | None = None) -> Scope:
+        """A scope whose Q can change without touching this one's."""
+        other, beliefs = copy.copy(self), beliefs or self.beliefs
+        other.beliefs = Beliefs(dict(beliefs.continuous), dict(beliefs.discrete))
+        other.log_q, other.moments = dict(self.log_q), dict(self.moments)
+        return other
+
+    def with_shared(self, shared: Shared) -> Scope:
+        other = self.fork()
+        other.shared, other.constants = shared, {}
+        return other
+
+    def is_hidden(self, name: str) -> bool:
+        """Whether Q covers this variable in this chunk."""
+        name = current(name)
+        return name in self.plan.block_of and (not self.graph[name].is_data or name in self.chunk.present)
+
+    def shape(self, states: Iterable[str], plates: Iterable[str]) -> dict[str, int]:
+        """The dimensions of a tensor over these states, for each element of these plates."""
+        return {name: self.graph[name].states for name in states} | {dim: self.sizes[dim] for dim in plate_dims(plates)}
+
+    def step(self, name: str, tensor: Tensor) -> Tensor:
+        """A tensor about a variable, moved to the step that `name` refers to."""
+        if not is_lagged(name):
+            return tensor
+        return tensor.previous(self.graph[name].time).rename({node_dim(current(name)): node_dim(name)})
+
+    def value(self, name: str) -> Tensor:
+        """A variable that has one value: a parameter, data, a point estimate, or a latent at its quadrature nodes."""
+        if is_plate(name):
+            return Tensor(lax.iota(np.int32, self.sizes[name]), (name,))
+        variable = self.graph[name]
+        if variable.shared:
+            return Tensor(self.shared.values[name], variable.dims)
+        if variable.is_data:
+            return self.step(name, self.chunk.values[variable.name])
+        belief = self.beliefs.continuous[variable.name]
+        return self.step(name, belief["value"] if "value" in belief else node_values(variable, belief))
+
+    def moment(self, name: str, statistic: Statistic) -> Tensor:
+        """E[statistic] of a conjugate variable."""
+        variable, conjugate = self.graph[name], self.plan.conjugates[name]
+        which = conjugate.statistics.index(statistic)
+        own = variable.dims[: len(variable.dims) - statistic.reduces]
+        if name in self.moments:
+            return self.moments[name][which]
+        if name in self.shared.moments:
+            return Tensor(self.shared.moments[name][which], own)
+        if natural := self.beliefs.continuous.get(name, {}).get("natural"):
+            return Tensor(conjugate.moments(tuple(t.data for t in natural))[which], natural[which].dims)
+        return links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
+
+    def origin(self, name: str) -> Any:
+        """Where a real variable is centred before it is squared."""
+        return self.shared.typical[current(name)]
+
+    def mean(self, name: str) -> Tensor:
+        """A local variable less its origin, flattened along `%0`."""
+        variable = self.graph[name]
+        if self.plan.method(name) == "gaussian":
+            return self.step(name, self.beliefs.continuous[variable.name]["mean"])
+        value = self.value(name)
+        named = [dim for dim in value.dims if dim not in variable.dims]
+        data = value.array([*variable.dims, *named]).reshape(variable.size, *(value.sizes[dim] for dim in named))
+        return Tensor(data - self.origin(name).reshape(-1, *[1] * len(named)), ("%0", *named))
+
+    def covariance(self, a: str, b: str) -> Tensor:
+        """Between two variables of one Gaussian factor, along `%0` and `%1`."""
+        if is_lagged(a) and is_lagged(b):
+            return self.step(a, self.covariance(current(a), current(b)))
+        for first, second, names in ((a, b, {}), (b, a, {"%0": "%1", "%1": "%0"})):
+            if (found := self.beliefs.continuous.get(first, {}).get(f"covariance with {second}")) is not None:
+                return found.rename(names)
+        return Tensor(np.zeros((self.graph[a].size, self.graph[b].size)), ("%0", "%1"))
+
+    def evaluate(
+        self,
+        link: Link,
+        dims: Sequence[str],
+        droppable: Collection[str] = (),
+        compute: Callable[[links.Run], Any] = lambda run: run(),
+        *,
+        replace: Mapping[str, Tensor | None] | None = None,
+        run: links.Run | None = None,
+    ) -> Tensor:
+        """`links.evaluate` on this scope's values. An input that `replace` maps to None is left to `compute`."""
+        inputs, ranges, replace = {}, {}, replace or {}
+        for name in sorted(link.inputs):
+            if name in replace:
+                inputs[name] = replace[name]
+            elif is_plate(name) or self.graph[name].enumerated:
+                ranges[name] = self.sizes[name] if is_plate(name) else self.graph[name].states
+            else:
+                inputs[name] = self.value(name)
+        given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        return links.evaluate(link, given, ranges, dims, droppable, compute, run)
+
+    def marginal(self, dims: Iterable[str]) -> list[Operand]:
+        """Operands whose product, summed over any other states, is Q's marginal over these."""
+        operands: list[Operand] = []
+        groups: dict[int, list[str]] = {}
+        for dim in sorted(set(dims)):
+            if dim[0] == "~":
+                operands.append(Tensor(node_weights(self.graph[dim[1:]]), (dim,)))
+            elif self.is_hidden(dim):
+                groups.setdefault(self.plan.blocks.index(self.plan.block_of[current(dim)]), []).append(dim)
+            else:
+                codes = self.value(dim) if current(dim) in self.chunk.values else self.graph[dim].time
+                operands.append(Index(dim, self.graph[dim].states, codes))
+        return operands + [tensor for block, names in groups.items() for tensor in self._clique(block, names)]
+
+    def _clique(self, block: int, names: Sequence[str]) -> Sequence[Tensor]:
+        if moved := settle_lag(self.graph, names):
+            present = [moved.get(name, name) for name in names]
+            joint = self.joint(present, self._clique(block, present))
+            back = {name: lagged(name) for name in moved.values()}
+            return [joint.previous(self.graph[next(iter(moved))].time).rename(back)]
+        cliques = self.beliefs.discrete[block]
+        if covering := [states for states in cliques if set(names) <= set(states)]:
+            return cliques[min(covering, key=len)]
+        return [tensor for name in names for tensor in self._clique(block, [name])]
+
+    def joint(self, names: Collection[str], operands: Sequence[Operand] | None = None) -> Tensor:
+        """The marginal over these states as one tensor."""
+        return contract(self.marginal(names) if operands is None else operands, {*names, *self.sizes})
+
+    def weights(self, dims: Iterable[str]) -> list[Operand]:
+        """How much each element counts when these plates, or the samples, are summed over."""
+        return [self.chunk.weights.get(dim) or Ones(dim, self.sizes[dim]) for dim in dims]
+
+    def outside(self, plates: Iterable[str], inside: Collection[str]) -> list[Operand]:
+        """The weights of those `plates` that a variable standing `inside` others has to sum over."""
+        return self.weights(plate_dim(plate) for plate in plates if plate not in inside)
+
+    def step_mask(self, variable: Variable, step: str) -> list[Tensor]:
+        if not step:
+            return []
+        is_first = np.arange(self.sizes[variable.time]) == 0
+        return [Tensor((is_first == (step == "first")).astype(self.dtype), (variable.time,))]
+
+    def known_mask(self, factor: Factor) -> list[Tensor]:
+        """Switches a childless observed variable off where it is missing."""
+        variable = factor.variable
+        if variable.name not in self.chunk.present or self.is_hidden(variable.name):
+            return []
+        return [self.chunk.present[variable.name].astype(self.dtype).max(set(variable.dims) - set(factor.batch_dims))]
+
+    def masks(self, factor: Factor) -> list[Tensor]:
+        return self.step_mask(factor.variable, factor.step) + self.known_mask(factor)
+
+    def expect(
+        self, operands: Sequence[Operand], keep: Collection[str] = (SAMPLE,), free: Collection[str] = ()
+    ) -> Tensor:
+        """Contract under Q: every state is averaged over, except the `free` ones."""
+        states = {dim for operand in operands if isinstance(operand, Tensor) for dim in operand.dims}
+        averaged = [dim for dim in states.union(keep) if is_state(dim) and dim not in free]
+        return contract([*operands, *self.marginal(averaged)], keep).astype(self.dtype)

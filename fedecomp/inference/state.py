@@ -1,0 +1,59 @@
+"""The numbers that compiled code takes and returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from fedecomp.tensors import Tensor
+
+Cliques = dict[tuple[str, ...], tuple[Tensor, ...]]
+
+
+class Shared(NamedTuple):
+    """What all samples have in common. Every array has its variable's own shape and is float64.
+
+    Attributes:
+        values: Each shared parameter's mode, or its posterior mean.
+        moments: For a conjugate posterior, the expectation of each statistic.
+        deviations: For a regression's posterior, a square root of the covariance, along one more axis.
+        typical: For every continuous variable, a value on the data's scale. Real variables are centred on it.
+        units: For every continuous variable, the size of a large change.
+    """
+
+    values: dict[str, Any]
+    moments: dict[str, tuple[Any, ...]]
+    deviations: dict[str, Any]
+    typical: dict[str, Any]
+    units: dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Chunk:
+    """Some samples, padded to one shape.
+
+    Attributes:
+        present: Where an input that has missing values is known.
+        weights: By dimension: the sample weights, a ragged plate's mask, a bag's counts.
+        shape: The length of each plate and of the sample dimension.
+    """
+
+    values: dict[str, Tensor]
+    present: dict[str, Tensor]
+    weights: dict[str, Tensor]
+    shape: tuple[tuple[str, int], ...] = field(metadata={"static": True})
+
+
+class Beliefs(NamedTuple):
+    """Q for one chunk.
+
+    Attributes:
+        continuous: By variable: its "value", its "natural" parameters, or its "mean" and "covariance with NAME".
+        discrete: By block: for sets of states, tensors whose product is their marginal.
+    """
+
+    continuous: dict[str, dict[str, Any]]
+    discrete: dict[int, Cliques]

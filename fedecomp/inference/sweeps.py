@@ -1,0 +1,226 @@
+"""Coordinate descent on the free energy, one block of Q at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedecomp.graph import current, lagged
+from fedecomp.inference import recursions
+from fedecomp.inference.conjugate import update_conjugate
+from fedecomp.inference.descent import start_descent, update_descent
+from fedecomp.inference.discrete import Elimination, log_of
+from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q, potentials
+from fedecomp.inference.gaussian import update_gaussian
+from fedecomp.inference.network import Network
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Beliefs
+from fedecomp.plan import Block, Unit, is_temporal, settle_lag
+from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, lift, multiply, reciprocal, safe_log
+
+_UPDATES = {
+    "conjugate": update_conjugate,
+    "gaussian": update_gaussian,
+    "quadrature": update_descent,
+    "gradient": update_descent,
+}
+
+
+class Sweep(NamedTuple):
+    """Each sample's free energy, and whether the scaled probabilities that led to it stayed in range."""
+
+    energy: Any
+    exact: Any
+
+
+def evidence(scope: Scope, name: str) -> Tensor:
+    """1 for each state that a discrete variable may have, 0 for those that the data rules out."""
+    variable = scope.graph[name]
+    states = Tensor(np.arange(variable.states, dtype=np.int32), (name,))
+    if not variable.is_data:
+        return Tensor(np.ones(variable.states, scope.dtype), (name,))
+    return lift(lambda s, x, known: (s == x) | ~known, states, scope.value(name), scope.chunk.present[name]).astype(
+        scope.dtype
+    )
+
+
+def start(network: Network, scope: Scope) -> None:
+    """A Q that depends only on each sample and the parameters: even odds, and continuous latents at their priors."""
+    units = [unit for block in network.blocks.values() for unit in block.units]
+    for i, block in network.blocks.items():
+        odds = {name: evidence(scope, name) for name in block.discrete}
+        scope.beliefs.discrete[i] = {(n,): (multiply([t, t.sum([n]).map(reciprocal)]),) for n, t in odds.items()}
+    for unit in units:
+        for variable in (scope.graph[name] for name in unit.names):
+            if unit.method == "gaussian":
+                scope.beliefs.continuous[variable.name] = {"mean": Tensor(np.zeros(variable.size), ("%0",))}
+            elif unit.method == "conjugate":
+                scope.beliefs.continuous[variable.name] = {"value": Tensor(scope.origin(variable.name), variable.dims)}
+            else:
+                start_descent(scope, unit)
+    for unit in sorted(units, key=lambda u: list(scope.graph.variables).index(u.names[0])) if network.iterative else ():
+        own = [density for density in network.touching(unit.names) if density.factor.variable.name in unit.names]
+        if own and unit.method == "conjugate":
+            update_conjugate(scope, unit, own, starting=True)
+        elif own:
+            _UPDATES[unit.method](scope, unit, own)
+
+
+def update_unit(network: Network, scope: Scope, unit: Unit) -> None:
+    _UPDATES[unit.method](scope, unit, network.touching(unit.names))
+
+
+def _entropies(scope: Scope, names: Sequence[str]) -> list[Tensor]:
+    return [expected_log_q(scope, scope.graph[name]) for name in names if scope.plan.has_entropy(name)]
+
+
+def _alternate(network: Network, scope: Scope, i: int, mode: str) -> None:
+    """Given the odd steps of a factorised chain the even ones are independent, and the other way round."""
+    (name,) = network.blocks[i].discrete
+    variable = scope.graph[name]
+    shape = scope.shape([name], variable.plates)
+    for parity in (0, 1):
+        found = [
+            p
+            for d in network.touching([name])
+            for step in (name, lagged(name))
+            for p in potentials(scope, d, {step}, (), False)
+        ]
+        log = add([*map(log_of, found), evidence(scope, name).map(safe_log)]).expand(shape)
+        turn = Tensor(np.arange(shape[variable.time]) % 2 == parity, (variable.time,))
+        q = lift(
+            jnp.where, turn, Tensor(recursions.normalise(log.data, 0, mode == "best")[0], log.dims), scope.joint([name])
+        )
+        scope.beliefs.discrete[i] = {(name,): (q,)}
+    scope.log_q[name] = lambda: [(q.map(safe_log), "")]
+
+
+def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]) -> list[Tensor]:
+    """Returns the block's entropy less its internal densities: -log Z, plus what the other densities put in."""
+    block, graph = network.blocks[i], scope.graph
+    found = {density: network.potentials(scope, i, density) for density in network.touching(block.names)}
+    pool = [potential for group in found.values() for potential in group]
+    pool += [
+        Potential(None, graph[name].plates, evidence(scope, name)) for name in block.discrete if graph[name].is_data
+    ]
+    elimination = Elimination(scope, i, pool, "best" if block.point else mode)
+    for unit in block.units:
+        for name in unit.names:
+            for log_q, _ in scope.log_q[name]():
+                elimination.send(
+                    log_q.sum(filter(is_axis, log_q.dims)).scale(-1).astype(scope.dtype), graph[name].plates
+                )
+    parts = [elimination.run(block.steps).scale(-1)]
+    checks += elimination.checks
+    for density in (density for density in found if density not in network.internal[i]):
+        for potential in found[density]:
+            masks = scope.step_mask(density.factor.variable, "rest" if potential.pair else "")
+            parts.append(scope.expect([log_of(potential), *masks, *scope.outside(potential.plates, ())]))
+    return parts
+
+
+def sweep(network: Network, scope: Scope, mode: str) -> Sweep:
+    """Update every block once."""
+    parts = [Tensor(np.zeros(scope.sizes[SAMPLE]), (SAMPLE,))]
+    checks: list[Any] = []
+    for i, block in network.blocks.items():
+        for unit in block.units:
+            update_unit(network, scope, unit)
+        if block.alternating:
+            _alternate(network, scope, i, mode)
+        exact = bool(block.steps) and not block.alternating
+        parts += _eliminate(network, scope, i, mode, checks) if exact else _entropies(scope, block.names)
+    parts.append(expected_log_density(scope, [term for density in network.loose for term in density.terms]).scale(-1))
+    return Sweep(add(parts).data, jnp.all(jnp.array(checks, bool)))
+
+
+def _needed(network: Network, block: Block) -> set[tuple[str, ...]]:
+    """The sets of a block's states that other blocks average over."""
+    graph, needed = network.graph, set()
+    if block.alternating:
+        return {block.discrete}
+    for density in set(network.touching(block.names)).intersection(network.loose):
+        given = [name for unit in block.units if density in network.touching(unit.names) for name in unit.given]
+        states = {name for name in (*density.factor.scope, *given) if current(name) in block.discrete}
+        moved = settle_lag(graph, states)
+        needed.add(graph.ordered(moved.get(name, name) for name in states))
+    return needed - {()}
+
+
+def carried(network: Network, scope: Scope) -> Beliefs:
+    """The part of Q that the next sweep reads before it writes, with every dimension that it can have."""
+    kept = Beliefs({}, {})
+    for position, (i, block) in enumerate(network.blocks.items()):
+        if position or block.alternating:
+            shapes = {
+                s: scope.shape(s, max((scope.graph[n].plates for n in s), key=len)) for s in _needed(network, block)
+            }
+            kept.discrete[i] = {states: (scope.joint(states).expand(shape),) for states, shape in shapes.items()}
+        for unit, name in ((unit, name) for unit in block.units for name in unit.names):
+            belief = scope.beliefs.continuous[name]
+            if unit.method == "gaussian" or unit.point:
+                belief = _complete(scope, unit, name)
+            kept.continuous[name] = belief
+    return kept
+
+
+def _complete(scope: Scope, unit: Unit, name: str) -> dict[str, Tensor]:
+    graph, belief = scope.graph, dict(scope.beliefs.continuous[name])
+    plates = graph[name].plates
+    named = scope.shape(filter(scope.is_hidden, unit.given), plates)
+    if unit.method != "gaussian":
+        return {
+            key: t.expand(named | {dim: n for dim, n in t.sizes.items() if is_axis(dim)}) for key, t in belief.items()
+        }
+    others = (
+        []
+        if unit.point
+        else [other for other in unit.names if plates[: len(graph[other].plates)] == graph[other].plates]
+    )
+    if not unit.factorised and is_temporal(graph, unit.names):
+        others += [lagged(other) for other in others if plates and graph[other].plates == plates]
+    belief |= {f"covariance with {other}": scope.covariance(name, other) for other in others}
+    return {
+        key: t.expand({d: t.sizes[d] for d in sorted(filter(is_axis, t.dims))} | named) for key, t in belief.items()
+    }
+
+
+def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any = None) -> tuple[Scope, Any]:
+    """Sweep `count` times, and return the scope with what they carry forward and whether all stayed in range.
+
+    With a `tolerance` for each sample, a sample is frozen once a sweep gains less, so that it does not depend on others.
+    """
+
+    def again(state: Any) -> Any:
+        done, beliefs, last, active, exact = state
+        trial = scope.fork(beliefs)
+        result = sweep(network, trial, mode)
+        updated = carried(network, trial)
+        if tolerance is not None:
+
+            def choose(new: Tensor, old: Tensor) -> Tensor:
+                return Tensor(jnp.where(Tensor(active, (SAMPLE,)).array(new.dims), new.data, old.data), new.dims)
+
+            updated = jax.tree.map(choose, updated, beliefs, is_leaf=lambda x: isinstance(x, Tensor))
+            active &= last - result.energy > tolerance
+        return done + 1, updated, result.energy, active, exact & result.exact
+
+    samples = scope.sizes[SAMPLE]
+    state = 0, carried(network, scope), jnp.full(samples, np.inf), jnp.ones(samples, bool), True
+    _, beliefs, _, _, exact = lax.while_loop(lambda state: (state[0] < count) & state[3].any(), again, state)
+    return scope.fork(beliefs), exact
+
+
+def infer(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any) -> tuple[Scope, Sweep]:
+    """Q for each sample, from `start` to convergence."""
+    start(network, scope)
+    exact = True
+    if network.iterative:
+        scope, exact = repeat(network, scope, mode, count - 1, tolerance)
+    result = sweep(network, scope, mode)
+    return scope, Sweep(result.energy, result.exact & exact)

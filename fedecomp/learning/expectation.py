@@ -1,0 +1,137 @@
+"""The E-step: a pass over the chunks that updates Q and adds up sufficient statistics."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedecomp.inference.batches import Batches, Kernel, add_trees
+from fedecomp.inference.energy import statistic
+from fedecomp.inference.network import Network, Tables
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Beliefs, Chunk, Shared
+from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
+from fedecomp.tensors import SAMPLE, Tensor, add
+
+# The covariance around a seeded Gaussian latent, which keeps the noise that is fitted to it off zero.
+_SEED_VARIANCE = 0.1
+# A chunk whose scaled probabilities left their range stays on logarithms for this many passes.
+_SAFE_PASSES = 8
+
+
+class Totals(NamedTuple):
+    statistics: list[Tensor]
+    energy: Any
+
+
+class _Kernels:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.begin = Kernel(self._begin)
+        self.step = Kernel(self._step, static_argnames=("mode", "repeated"), donate_argnames="totals")
+        self.seed = Kernel(self._seed)
+
+    def _begin(self, chunk: Chunk, shared: Shared, tables: Tables) -> Beliefs:
+        scope = self.network.scope(shared, tables, chunk)
+        start(self.network, scope)
+        return carried(self.network, scope)
+
+    def _statistics(self, scope: Scope) -> list[Tensor]:
+        return [statistic(scope, term, term.table(scope)) for term in self.network.counted]
+
+    def _held(self, scope: Scope) -> Beliefs | None:
+        return scope.beliefs if self.network.direct else None
+
+    def _step(
+        self,
+        chunk: Chunk,
+        shared: Shared,
+        tables: Tables,
+        beliefs: Beliefs | None,
+        totals: Totals,
+        sweeps: Any,
+        mode: str,
+        repeated: bool,
+    ) -> Any:
+        network, exact = self.network, True
+        scope = network.scope(shared, tables, chunk).fork(beliefs)
+        if beliefs is None:
+            start(network, scope)
+        if repeated:
+            scope, exact = repeat(network, scope, mode, sweeps - 1)
+        result = sweep(network, scope, mode)
+        weights = chunk.weights[SAMPLE].data
+        energy = totals.energy + jax.numpy.where(weights > 0, weights * result.energy, 0).sum()
+        statistics = [add(pair) for pair in zip(totals.statistics, self._statistics(scope), strict=True)]
+        return Totals(statistics, energy), beliefs and carried(network, scope), self._held(scope), exact & result.exact
+
+    def _seed(self, chunk: Chunk, shared: Shared, tables: Tables, seeds: dict[str, Tensor]) -> Any:
+        """Statistics with the seeded latents held, and the other continuous ones fitted to them."""
+        network = self.network
+        scope = network.scope(shared, tables, chunk)
+        start(network, scope)
+        for i, block in network.blocks.items():
+            scope.beliefs.discrete[i].update({(name,): (seeds[name],) for name in block.discrete if name in seeds})
+        units = [unit for block in network.blocks.values() for unit in block.units]
+        for name in (name for unit in units for name in unit.names if name in seeds):
+            covariance = Tensor(_SEED_VARIANCE * np.eye(network.graph[name].size), ("%0", "%1"))
+            scope.beliefs.continuous[name] = {"mean": seeds[name], f"covariance with {name}": covariance}
+        for unit in (unit for unit in units if not seeds.keys() & set(unit.names)):
+            update_unit(network, scope, unit)
+        return self._statistics(scope), self._held(scope)
+
+
+_kernels = functools.lru_cache(maxsize=64)(_Kernels)
+
+
+class Expectation:
+    """Holds what each sample's Q carries from one pass to the next."""
+
+    def __init__(self, batches: Batches, sweeps: int = 1) -> None:
+        self.batches, self.network, self.kernels = batches, batches.network, _kernels(batches.network)
+        self.sweeps = sweeps if self.network.iterative else 1
+        self.beliefs: dict[int, Beliefs] = {}
+        self._held: dict[int, Beliefs] = {}
+        self._safe_until: dict[int, int] = {}
+        self._passes = 0
+
+    def _zeros(self, tables: Tables) -> Totals:
+        by_term = dict(zip(self.network.terms, tables.logs, strict=True))
+        zeros = [by_term[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in self.network.counted]
+        return Totals(zeros, np.zeros(()))
+
+    def _share(self, worker: int, shared: Shared, tables: Tables) -> Totals:
+        """Chunks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""
+        batches, kernels, results = self.batches, self.kernels, {}
+        totals = batches.place(self._zeros(tables), worker)
+        for i in batches.share(worker):
+            chunk = batches.chunk(i)
+            if self.network.iterative and i not in self.beliefs:
+                self.beliefs[i] = kernels.begin(chunk, shared, tables)
+            mode = "safe" if self._safe_until.get(i, 0) > self._passes else "fast"
+            arguments = shared, tables, self.beliefs.get(i), totals, self.sweeps
+            totals, *results[i] = kernels.step(chunk, *arguments, mode=mode, repeated=self.sweeps > 1)
+        if inexact := [i for i, (_, _, exact) in results.items() if not exact]:
+            self._safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
+            return self._share(worker, shared, tables)
+        self.beliefs.update({i: beliefs for i, (beliefs, _, _) in results.items() if beliefs})
+        self._held.update({i: held for i, (_, held, _) in results.items()})
+        return totals
+
+    def run(self, shared: Shared, tables: Tables) -> Totals:
+        self._passes += 1
+        return add_trees(self.batches.in_parallel(lambda w: self._share(w, *self.batches.place((shared, tables), w))))
+
+    def run_seeded(self, shared: Shared, tables: Tables, seeds: Sequence[dict[str, Tensor]]) -> list[Tensor]:
+        def one(i: int, parameters: Any) -> list[Tensor]:
+            statistics, self._held[i] = self.kernels.seed(self.batches.chunk(i), *parameters, seeds[i])
+            return statistics
+
+        return self.batches.total(one, (shared, tables))
+
+    def revisit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        return self.batches.total(lambda i, placed: function(self.batches.chunk(i), self._held[i], *placed), arguments)

@@ -1,0 +1,78 @@
+"""The M-step for parameters without a closed form: L-BFGS steps, each kept only if it lowers the free energy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from numpyro.distributions import constraints
+
+from fedecomp.graph import Graph
+from fedecomp.inference.state import Shared
+from fedecomp.learning.coordinates import free_shape, moved
+from fedecomp.learning.updates import Energy, Objective, Updated, with_values
+
+_LBFGS = optax.scale_by_lbfgs(memory_size=8)
+_ARMIJO = 1e-4
+_LONGEST_STEP = 5.0
+
+
+class _Search(NamedTuple):
+    position: Any
+    loss: Any
+    direction: Any
+    slope: Any
+    length: Any
+    memory: Any
+    tries: Any
+
+
+class GradientUpdate:
+    """A backtracking search, written as one evaluation for each turn of a loop, which may pass over the data."""
+
+    def __init__(self, graph: Graph, names: Sequence[str], tries: int, dtype: np.dtype) -> None:
+        self.variables, self.tries = [graph[name] for name in names], tries
+        self.shapes = [free_shape(variable) for variable in self.variables]
+        self.ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
+        self.resolution = 10 * np.finfo(dtype).eps
+        self._turn, self._move = jax.jit(self._advance, inline=True), jax.jit(self._at, inline=True)
+
+    def _at(self, shared: Shared, position: Any) -> Shared:
+        values = {}
+        for variable, step, shape in zip(self.variables, jnp.split(position, self.ends[:-1]), self.shapes, strict=True):
+            unit = shared.units[variable.name] if variable.support is constraints.real else 1.0
+            values[variable.name] = moved(variable, shared.values[variable.name], step.reshape(shape) * unit)
+        return with_values(shared, values)
+
+    def _probe(self, energy: Energy, shared: Shared, position: Any, length: Any, direction: Any) -> Any:
+        return jax.value_and_grad(lambda x: -energy(self._at(shared, x)))(position - length * direction)
+
+    def _advance(self, search: _Search, loss: Any, gradient: Any) -> _Search:
+        position = search.position - search.length * search.direction
+        direction, memory = _LBFGS.update(gradient, search.memory, position)
+        direction = jnp.where(
+            direction @ gradient > 0, direction, gradient / jnp.maximum(jnp.abs(gradient).max(), 1e-300)
+        )
+        length = jnp.minimum(1, _LONGEST_STEP / jnp.abs(direction).max())
+        accepted = _Search(position, loss, direction, direction @ gradient, length, memory, search.tries)
+        better = (loss < search.loss - _ARMIJO * search.length * search.slope) & jnp.isfinite(gradient).all()
+        chosen = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, search._replace(length=search.length / 4))
+        return chosen._replace(tries=search.tries + 1)
+
+    def _proceed(self, search: _Search) -> Any:
+        gain = search.length * search.slope
+        return (search.tries == 0) | ((search.tries < self.tries) & (gain > self.resolution * abs(search.loss)))
+
+    def __call__(self, objective: Objective, shared: Shared) -> Updated:
+        def turn(search: _Search) -> _Search:
+            return self._turn(
+                search, *objective.measure(self._probe, shared, search.position, search.length, search.direction)
+            )
+
+        zero = np.zeros(self.ends[-1])
+        start = _Search(zero, np.float64(np.inf), zero, np.float64(0), np.float64(0), _LBFGS.init(zero), np.int32(0))
+        return self._move(shared, objective.loop(self._proceed, turn, start).position), {}

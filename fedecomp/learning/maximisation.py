@@ -1,0 +1,186 @@
+"""The M-step: each rule in turn maximises E[log P] over its parameters."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedecomp.inference.energy import batch_ones, expected_log_density
+from fedecomp.inference.network import Network, Tables
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Beliefs, Chunk, Shared
+from fedecomp.learning.gradient import GradientUpdate
+from fedecomp.learning.priors import Smoothing, default_log_prior
+from fedecomp.learning.regression import RegressionUpdate
+from fedecomp.learning.updates import ConjugateUpdate, Objective, Uncertainty, Updated
+from fedecomp.plan import Plan, Rule
+from fedecomp.tensors import SAMPLE, Tensor, contract
+
+# Evaluations in each M-step of a parameter without a closed form: on statistics, and in passes over the data.
+_TRIES, _PASSES = 30, 10
+
+# Sums `function(chunk, beliefs, *arguments)` over all chunks, with Q as the last E-step left it.
+Revisit = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+
+
+class Maximised(NamedTuple):
+    """New parameters, their tables, and their own part of the objective: priors, and their posteriors' entropy."""
+
+    shared: Shared
+    tables: Tables
+    posteriors: dict[str, Uncertainty]
+    energy: Any
+    finite: Any
+
+
+def at_points(
+    plan: Plan,
+    values: Mapping[str, Any],
+    typical: dict[str, Any],
+    units: dict[str, Any],
+    widths: Mapping[Rule, int] | None = None,
+) -> Shared:
+    """Parameters at these values. A posterior is a point, with room for a regression's blocks of these `widths`."""
+    shared = Shared(dict(values), {}, {}, typical, units)
+    scope, moments, deviations = Scope(plan, shared), {}, {}
+    for rule, name in ((rule, name) for rule in plan.rules if rule.posterior for name in rule.names):
+        if name in plan.conjugates:
+            moments[name] = tuple(scope.moment(name, statistic).data for statistic in plan.conjugates[name].statistics)
+        else:
+            deviations[name] = jnp.zeros((*values[name].shape, (widths or {}).get(rule, 1)))
+    return shared._replace(moments=moments, deviations=deviations)
+
+
+class Maximiser:
+    """The rules for the parameters that are not `fixed`. `far` says that some regressor lies far from zero."""
+
+    def __init__(self, network: Network, fixed: Collection[str], far: bool) -> None:
+        self.network, self.plan = network, network.plan
+        free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
+        self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
+        self.free = [name for names in self.updates for name in names]
+        self.at = jax.jit(self._at)
+        self._fused, self._close = jax.jit(self._step), jax.jit(self._finish, inline=True)
+        self._probes: dict[Any, Callable[..., Any]] = {}
+
+    def direct(self, names: Sequence[str]) -> list[Any]:
+        return [density for density in self.network.touching(names) if density in self.network.direct]
+
+    def _update(self, rule: Rule, names: tuple[str, ...], far: bool) -> Callable[[Objective, Shared], Updated]:
+        if rule.method == "conjugate":
+            return ConjugateUpdate(self.plan, names[0], rule.posterior)
+        if rule.method == "regression":
+            return RegressionUpdate(self.network, names, rule.posterior, far)
+        return GradientUpdate(self.plan.graph, names, _PASSES if self.direct(names) else _TRIES, self.network.dtype)
+
+    def _at(self, values: Mapping[str, Any], typical: dict[str, Any], units: dict[str, Any]) -> tuple[Shared, Tables]:
+        regressions = [update for update in self.updates.values() if isinstance(update, RegressionUpdate)]
+        shared = at_points(
+            self.plan, values, typical, units, {self.plan.rule_of[u.names[0]]: u.width for u in regressions}
+        )
+        return shared, self.network.tables(shared)
+
+    def _priors(self, names: Sequence[str], smoothing: Smoothing, shared: Shared) -> Any:
+        scope = Scope(self.plan, shared)
+        terms = [
+            term for density in self.network.touching(names) if density.factor.variable.shared for term in density.terms
+        ]
+        declared = sum(contract([term.table(scope), *batch_ones(term.factor)]).data for term in terms)
+        return declared + sum(default_log_prior(scope, name, smoothing) for name in names) + np.float64(0)
+
+    def summarised(
+        self, names: Sequence[str], statistics: Sequence[Tensor], smoothing: Smoothing, shared: Shared
+    ) -> Any:
+        """The part of E[log P] that involves these parameters and needs no data."""
+        scope = Scope(self.plan, shared)
+        pairs = [
+            pair
+            for pair in zip(self.network.counted, statistics, strict=True)
+            if pair[0].table_inputs.intersection(names)
+        ]
+        products = ((term.table(scope).array(total.dims) * total.data).sum() for term, total in pairs)
+        return sum(products) + self._priors(names, smoothing, shared)
+
+    def _revisited(self, names: Sequence[str], chunk: Chunk, beliefs: Beliefs, before: Shared, shared: Shared) -> Any:
+        scope = self.network.held(shared, before, chunk, beliefs)
+        terms = [term for density in self.direct(names) for term in density.learning]
+        return expected_log_density(scope, terms, (), extra=scope.weights([SAMPLE])).data.astype(np.float64)
+
+    def compiled_probe(self, probe: Callable[..., Any], names: Sequence[str], part: str) -> Callable[..., Any]:
+        energy, count = (self.summarised, 2) if part == "statistics" else (self._revisited, 3)
+
+        def run(*arguments: Any) -> Any:
+            return probe(functools.partial(energy, names, *arguments[:count]), *arguments[count:])  # type: ignore[arg-type]
+
+        return self._probes.setdefault((probe, part), jax.jit(run, inline=True))
+
+    def _finish(self, shared: Shared, posteriors: dict[str, Uncertainty], smoothing: Smoothing) -> Maximised:
+        energy = sum(posterior.entropy for posterior in posteriors.values()) - self._priors(
+            self.free, smoothing, shared
+        )
+        finite = jnp.array([jnp.isfinite(shared.values[name]).all() for name in self.free], bool)
+        return Maximised(shared, self.network.tables(shared), posteriors, energy, finite)
+
+    def _step(
+        self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit | None = None
+    ) -> Maximised:
+        before, posteriors = shared, {}
+        for names, update in self.updates.items():
+            objective = _Objective(self, names, statistics, smoothing, before, revisit if self.direct(names) else None)
+            shared, found = (
+                update(objective, shared)
+                if revisit is None or objective.revisit
+                else self._alone(names)(shared, statistics, smoothing)
+            )
+            posteriors |= found
+        return self._close(shared, posteriors, smoothing)
+
+    def _alone(self, names: tuple[str, ...]) -> Callable[..., Updated]:
+        """One rule that needs no data, compiled by itself."""
+
+        def run(shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing) -> Updated:
+            return self.updates[names](_Objective(self, names, statistics, smoothing, shared, None), shared)
+
+        return self._probes.setdefault(names, jax.jit(run))
+
+    def step(self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit) -> Maximised:
+        """One compiled call, unless some rule has to go back to the data."""
+        if self.direct(self.free):
+            return self._step(shared, statistics, smoothing, revisit)
+        return self._fused(shared, statistics, smoothing)
+
+
+class _Objective(NamedTuple):
+    maximiser: Maximiser
+    names: Sequence[str]
+    statistics: Sequence[Tensor]
+    smoothing: Smoothing
+    before: Shared
+    revisit: Revisit | None
+
+    def measure(self, probe: Callable[..., Any], *arguments: Any) -> Any:
+        total = self.maximiser.compiled_probe(probe, self.names, "statistics")(
+            self.statistics, self.smoothing, *arguments
+        )
+        if self.revisit is None:
+            return total
+        rest = self.revisit(self.maximiser.compiled_probe(probe, self.names, "data"), (self.before, *arguments))
+        return jax.tree.map(lambda a, b: np.asarray(a) + b, total, rest)
+
+    def loop(self, proceed: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+        if self.revisit is None:
+            return lax.while_loop(proceed, body, state)
+        while proceed(jax.device_get(state)):
+            state = body(state)
+        return state
+
+
+@functools.lru_cache(maxsize=64)
+def maximiser_for(network: Network, fixed: frozenset[str], far: bool) -> Maximiser:
+    return Maximiser(network, fixed, far)

@@ -1,0 +1,181 @@
+"""The M-step for parameters that Gaussian means are affine in: one Newton step, which is exact for a quadratic.
+
+Elements that never stand in the same Gaussian draw do not interact, so the Hessian is block diagonal. One
+Hessian-vector product gives a column of every block at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from fedecomp.inference.network import Network
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Shared
+from fedecomp.learning.updates import Energy, Objective, Uncertainty, Updated, with_values
+from fedecomp.tensors import is_axis
+
+# By itemsize, what is added to a Hessian with a unit diagonal. It only shortens steps that the data does not determine.
+_RIDGE = {8: 1e-11, 4: 1e-5}
+_SECOND_RIDGE = 1e-9
+_PRODUCTS_AT_ONCE = 64
+
+
+def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.ndarray | None]]:
+    """For each Gaussian factor, parameter and part of its mean: the element that each entry of each draw reads.
+
+    It is -1 for none. The array is None if that cannot be told, because an entry reads several or depends on the data.
+    """
+    graph, rng = network.graph, np.random.default_rng(0)
+    densities = network.touching(names)
+    cases = [
+        (i, name, atom) for i, d in enumerate(densities) for atom in d.means for name in names if name in atom.inputs
+    ]
+
+    def probe(values: dict[str, Any]) -> list[Any]:
+        zeros = {name: np.zeros(variable.shape) for name, variable in graph.variables.items()}
+        results = []
+        for i, name, atom in (case for case in cases if not case[2].local):
+            batch = densities[i].factor.batch_dims
+            scope = Scope(network.plan, Shared(values, {}, {}, zeros, zeros))
+            draws = {
+                dim: n
+                for part in densities[i].means
+                if not part.local
+                for dim, n in part(scope).sizes.items()
+                if not is_axis(dim)
+            }
+
+            def entries(
+                x: Any, name: str = name, atom: Any = atom, rows: Any = draws | batch, scope: Scope = scope
+            ) -> Any:
+                tensor = atom(scope.with_shared(with_values(scope.shared, {name: x})))
+                return tensor.expand(rows | tensor.sizes).data.reshape(math.prod(rows.values()), -1)
+
+            powers = np.arange(1.0, graph[name].size + 1).reshape(graph[name].shape) ** np.arange(3).reshape(
+                -1, *[1] * len(graph[name].shape)
+            )
+            results.append(jax.vmap(lambda t, f=entries, x=values[name]: jax.jvp(f, (x,), (t,))[1])(powers))
+        return results
+
+    values = {name: rng.uniform(0.5, 1, v.shape) for name, v in graph.variables.items() if v.shared}
+    probed, found = iter(jax.jit(probe)(values)), []
+    for i, name, atom in cases:
+        index = None
+        if not atom.local:
+            one, first, second = np.asarray(next(probed))
+            index = np.rint(first / np.where(one == 0, 1, one))
+            single = np.allclose(first, one * index, 1e-12, 0) and np.allclose(second, one * index**2, 1e-12, 0)
+            index = index.astype(int) - 1 if single else None
+        found.append((i, name, index))
+    return found
+
+
+def find_blocks(network: Network, names: Sequence[str]) -> np.ndarray:
+    """(blocks, width) positions in the parameters laid end to end. Padding, and no masked element, holds their count."""
+    graph = network.graph
+    starts = dict(zip(names, np.cumsum([0, *(graph[name].size for name in names)]), strict=False))
+    total = nodes = sum(graph[name].size for name in names)
+    reach, edges = _reach(network, names), [np.zeros((2, 0), int)]
+    for factor in {i for i, _, _ in reach}:
+        parts = [(name, index) for i, name, index in reach if i == factor]
+        known = [(name, index) for name, index in parts if index is not None]
+        for name, index in known if len(known) == len(parts) else ():
+            rows, entries = np.nonzero(index >= 0)
+            edges.append(np.stack([nodes + rows, starts[name] + index[rows, entries]]))
+        for name, _ in parts if len(known) < len(parts) else ():
+            edges.append(np.stack(np.broadcast_arrays(nodes, starts[name] + np.arange(graph[name].size))))
+        nodes += max((len(index) for _, index in known), default=1)
+    pairs = np.concatenate(edges, 1)
+    labels = connected_components(coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (nodes, nodes)), directed=False)[1]
+    free = np.flatnonzero(
+        np.concatenate([np.ones(v.size) if v.mask is None else v.mask.ravel() for v in map(graph.__getitem__, names)])
+    )
+    block = np.unique(labels[free], return_inverse=True)[1]
+    order, counts = np.argsort(block, kind="stable"), np.bincount(block, minlength=1)
+    members = np.full((len(counts), max(1, counts.max())), total)
+    members[block[order], np.arange(len(free)) - np.repeat(np.cumsum(counts) - counts, counts)] = free[order]
+    return members
+
+
+class RegressionUpdate:
+    """With `twice`, the Hessian is measured again in the basis that the first one gave.
+
+    That recovers the digits lost when a regressor lies far from zero and is nearly collinear with the offset.
+    """
+
+    def __init__(self, network: Network, names: Sequence[str], posterior: bool, twice: bool) -> None:
+        self.graph, self.names, self.posterior, self.twice = network.graph, names, posterior, twice
+        self.members = find_blocks(network, names)
+        self.width = self.members.shape[1]
+        self.ridge = _RIDGE[network.dtype.itemsize]
+        self.total = sum(self.graph[name].size for name in names)
+        self.position = np.full(self.total + 1, self.members.size)
+        self.position[self.members.ravel()] = np.arange(self.members.size)
+        self._whiten, self._finish = jax.jit(self._basis, inline=True), jax.jit(self._apply, inline=True)
+
+    def _spread(self, blocks: Any) -> dict[str, Any]:
+        """From (blocks, width, ...) to each parameter's own shape, followed by the other axes."""
+        rest = blocks.shape[2:]
+        flat = jnp.concatenate([blocks.reshape(-1, *rest), jnp.zeros((1, *rest))])[self.position[:-1]]
+        parts = jnp.split(flat, np.cumsum([self.graph[name].size for name in self.names])[:-1])
+        return {
+            name: part.reshape((*self.graph[name].shape, *rest)) for name, part in zip(self.names, parts, strict=True)
+        }
+
+    def _collect(self, values: dict[str, Any]) -> Any:
+        return jnp.concatenate([*(values[name].ravel() for name in self.names), jnp.zeros(1)])[self.members]
+
+    def _probe(self, energy: Energy, shared: Shared, basis: Any) -> Any:
+        """The gradient (blocks, width), and the negated Hessian times the basis (blocks, width, width)."""
+        slope = jax.grad(lambda values: energy(with_values(shared, values)))
+        gradient, curvature = jax.linearize(slope, {name: shared.values[name] for name in self.names})
+        columns = jnp.moveaxis(basis, -1, 0)
+        products = lax.map(
+            lambda c: self._collect(curvature(self._spread(c))), columns, batch_size=min(self.width, _PRODUCTS_AT_ONCE)
+        )
+        return self._collect(gradient), -jnp.moveaxis(products, 0, -1)
+
+    def _basis(self, products: Any, basis: Any | None) -> Any:
+        """An upper triangular V with V'HV = I, and zero columns for elements that nothing depends on."""
+        eye = np.eye(self.width)
+        if basis is None:
+            diagonal = jnp.diagonal(products, 0, -2, -1)
+            scale = jnp.where(diagonal > 1e-280, diagonal**-0.5, 0)
+            basis, hessian, ridge = scale[:, None] * eye, scale[:, None] * products * scale[..., None], self.ridge
+        else:
+            hessian, ridge = basis.mT @ products, _SECOND_RIDGE
+        root = jnp.linalg.cholesky(hessian + ridge * eye)
+        better = lax.linalg.triangular_solve(root, basis, lower=True, transpose_a=True)
+        return jnp.where(jnp.isfinite(better).all((1, 2), keepdims=True), better, 0)
+
+    def _apply(self, shared: Shared, gradient: Any, basis: Any) -> Updated:
+        steps = self._spread((basis @ (basis.mT @ gradient[..., None]))[..., 0])
+        shared = with_values(shared, {name: shared.values[name] + step for name, step in steps.items()})
+        if not self.posterior:
+            return shared, {}
+        roots, deviations = self._spread(basis), self._spread(jnp.diagonal(basis, 0, -2, -1))
+        blocks = self._spread(np.broadcast_to(np.arange(len(self.members))[:, None], self.members.shape))
+        found = {}
+        for name, root in roots.items():
+            rows, block = (root, blocks[name]) if root.ndim > 1 else (root[None], blocks[name][None])
+            covariance = rows @ rows.mT * (block[..., None] == block[..., None, :])
+            entropy = -(jnp.log(deviations[name]) + 0.5 * math.log(2 * math.pi * math.e)).sum()
+            found[name] = Uncertainty(entropy, (covariance,))
+        return shared._replace(deviations=shared.deviations | roots), found
+
+    def __call__(self, objective: Objective, shared: Shared) -> Updated:
+        identity = jnp.broadcast_to(jnp.eye(self.width), (len(self.members), self.width, self.width))
+        gradient, products = objective.measure(self._probe, shared, identity)
+        basis = self._whiten(products, None)
+        if self.twice:
+            basis = self._whiten(objective.measure(self._probe, shared, basis)[1], basis)
+        return self._finish(shared, gradient, basis)

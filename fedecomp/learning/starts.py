@@ -1,0 +1,86 @@
+"""The parameters that EM starts from: M-steps on seeded latents, with noise that breaks what symmetry is left."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import constraints
+
+from fedecomp.graph import Variable
+from fedecomp.inference.batches import Batches
+from fedecomp.inference.network import Tables
+from fedecomp.inference.state import Shared
+from fedecomp.learning.expectation import Expectation
+from fedecomp.learning.maximisation import Maximiser
+from fedecomp.learning.priors import Smoothing
+from fedecomp.learning.seeds import make_seeds
+
+_ELEMENTS = 20_000
+_SAMPLES_PER_STATE = 40
+_ROUNDS = 2
+_REAL_NOISE = 0.3
+_SHUFFLE = 0.1
+
+
+def _subsample(batches: Batches, rng: np.random.Generator) -> Batches:
+    graph = batches.network.graph
+    usable = batches.samples
+    states = max((v.states for v in graph.variables.values() if v.role == "latent"), default=0)
+    count = max(int(_ELEMENTS / max(batches.data.sample_lengths().mean(), 1)), _SAMPLES_PER_STATE * states, 1)
+    chosen = np.zeros(len(batches.data), bool)
+    chosen[usable if len(usable) <= count else rng.choice(usable, count, replace=False)] = True
+    return batches.only(chosen)
+
+
+def _noisy(variable: Variable, typical: Any, unit: Any, rng: np.random.Generator) -> np.ndarray:
+    value = np.asarray(typical, np.float64)
+    if variable.support is constraints.real:
+        value = value + _REAL_NOISE * np.asarray(unit) * rng.standard_normal(variable.shape)
+    return value if variable.mask is None else value * variable.mask
+
+
+def _shuffled(variable: Variable, value: Any, typical: Any, rng: np.random.Generator) -> np.ndarray:
+    """Mix in a random value, so that nothing which the subsample happened to lack starts at zero."""
+    value, noise = (
+        np.asarray(value),
+        rng.exponential(size=variable.shape) * (1 if variable.mask is None else variable.mask),
+    )
+    if variable.support is constraints.simplex:
+        return (1 - _SHUFFLE) * value + _SHUFFLE * noise / noise.sum(-1, keepdims=True)
+    if variable.support is constraints.unit_interval:
+        return (1 - _SHUFFLE) * value + _SHUFFLE * noise / (1 + noise)
+    if variable.support is constraints.positive:
+        return np.where(np.isfinite(value) & (value > 0), value, typical * (noise > 0)) * np.exp(
+            0.1 * _SHUFFLE * (noise - 1)
+        )
+    return np.where(np.isfinite(value).all(), value, typical)
+
+
+def find_start(
+    maximiser: Maximiser,
+    batches: Batches,
+    scales: tuple[dict[str, Any], dict[str, Any]],
+    given: Mapping[str, np.ndarray],
+    smoothing: Smoothing,
+    rng: np.random.Generator,
+) -> tuple[Shared, Tables]:
+    """`scales` holds the typical values and units, and `given` the starts that the user chose."""
+    free = [v for v in batches.network.graph.variables.values() if v.shared and v.name not in given]
+    typical, units = scales
+    shared, tables = maximiser.at(
+        {v.name: _noisy(v, typical[v.name], units[v.name], rng) for v in free} | dict(given), *scales
+    )
+    if not free:
+        return shared, tables
+    sample = _subsample(batches, rng)
+    seeds, expectation = make_seeds(sample, shared, given, rng), Expectation(sample)
+    smoothing = Smoothing(smoothing.count, *sample.extent())
+    for _ in range(_ROUNDS):
+        found = maximiser.step(
+            shared, expectation.run_seeded(shared, tables, seeds), smoothing, expectation.revisit
+        ).shared.values
+        values = {v.name: _shuffled(v, found[v.name], np.asarray(typical[v.name]), rng) for v in free}
+        shared, tables = maximiser.at(values | dict(given), *scales)
+    return shared, tables

@@ -1,0 +1,96 @@
+"""Checks on concrete parameters. Under tracing NumPyro checks no constraint."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.distributions import constraints
+
+from fedecomp.errors import DeclarationError
+from fedecomp.graph import Factor, Graph, form_of
+from fedecomp.inference.scope import Scope
+from fedecomp.inference.state import Shared
+from fedecomp.plan import Plan
+from fedecomp.tensors import is_plate
+
+
+def checked_values(graph: Graph, values: Mapping[str, Any], what: str) -> dict[str, np.ndarray]:
+    """The user's values for shared parameters, as float64 arrays that have the right shapes and constraints."""
+    names = [name for name, variable in graph.variables.items() if variable.shared]
+    checked = {}
+    for name, value in values.items():
+        if name not in names:
+            raise DeclarationError(f"{what} names {name!r}, which is not a shared parameter. Those are {names}.")
+        variable, array = graph[name], np.array(value, np.float64)
+        if array.shape != variable.shape and array.ndim:
+            raise DeclarationError(
+                f"{what} gives {name!r} the shape {array.shape}, but it is declared as {variable.shape}."
+            )
+        array = np.broadcast_to(array, variable.shape).copy()
+        inside = variable.support(array)
+        if variable.mask is not None and not variable.support.event_dim:
+            inside = inside | ~variable.mask
+        if not (np.isfinite(array).all() and np.all(inside)):
+            raise DeclarationError(f"{what} gives {name!r} a value outside its constraint, {variable.support}.")
+        if variable.mask is not None:
+            array *= variable.mask
+        if variable.support is constraints.simplex:
+            if not array.sum(-1).all():
+                raise DeclarationError(f"{what} gives a row of {name!r} weight only where mask= holds it at zero.")
+            array /= array.sum(-1, keepdims=True)
+        checked[name] = array
+    return checked
+
+
+def _doubtful(plan: Plan) -> list[tuple[Factor, str]]:
+    """The arguments that parameters alone determine, except whole rows of one that has the needed constraint."""
+    graph, found = plan.graph, []
+    for factor in graph.factors:
+        for argument, link in factor.arguments.items():
+            needed = factor.constraints.get(argument)
+            names = [name for name in link.inputs if not is_plate(name) and not graph[name].enumerated]
+            if needed is None or needed is constraints.real or not names or any(map(plan.is_local, link.inputs)):
+                continue
+            form, variable = form_of(link, names[0]), graph[names[0]]
+            whole = link.shape[-1:] == variable.shape[-1:] and all(
+                len(variable.shape) - 1 not in axes for _, axes in link.lookups
+            )
+            rows = whole and not any(op.name == "transpose" for op in link.ops)
+            if not (form and form.plain and variable.support is needed and (rows or not needed.event_dim)):
+                found.append((factor, argument))
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _checker(plan: Plan) -> tuple[list[tuple[Factor, str]], Any]:
+    doubtful = _doubtful(plan)
+
+    def check(shared: Shared) -> list[Any]:
+        scope = Scope(plan, shared)
+        cases = ((factor.arguments[argument], factor.constraints[argument]) for factor, argument in doubtful)
+        return [scope.evaluate(link, (), (), lambda run, ok=ok: _holds(ok, run())).data.all() for link, ok in cases]  # type: ignore[misc]
+
+    return doubtful, jax.jit(check)
+
+
+def _holds(constraint: Any, value: Any) -> Any:
+    return (value >= 0 if constraint is constraints.positive else constraint(value)).all()
+
+
+def check_arguments(plan: Plan, shared: Shared) -> None:
+    """Raise if these parameters give a distribution an invalid argument, such as probabilities that do not sum to 1."""
+    doubtful, check = _checker(plan)
+    for (factor, argument), valid in zip(doubtful, check(shared) if doubtful else (), strict=True):
+        if not valid:
+            names = sorted(
+                name for name in factor.arguments[argument].inputs if not is_plate(name) and plan.graph[name].shared
+            )
+            raise DeclarationError(
+                f"The {argument} of {factor.variable.source!r}, computed from {names}, must satisfy "
+                f"{factor.constraints[argument]}, but does not. Check their constraints and the order of their axes; "
+                "a simplex sums to 1 along its last axis."
+            )

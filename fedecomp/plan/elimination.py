@@ -1,0 +1,87 @@
+"""The order in which a block's discrete variables are summed out, and what that costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from fedecomp.errors import DeclarationError
+from fedecomp.graph import Graph, current, is_lagged, lagged
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sum out one variable, or the variables of a chain. It leaves q(names | separator)."""
+
+    names: tuple[str, ...]
+    separator: tuple[str, ...]
+    chain: bool
+    cost: int
+
+    def conditions(self, name: str) -> tuple[str, ...]:
+        """What `name` is conditioned on when Q's entropy is split by the chain rule."""
+        earlier = (*map(lagged, self.names), *self.names[: self.names.index(name)]) if self.chain else ()
+        return (*earlier, *self.separator)
+
+
+def settle_lag(graph: Graph, names: Collection[str]) -> dict[str, str]:
+    """If a plate's variables among `names` are all from the step before, the renaming that moves them to the present."""
+    past = [name for name in names if is_lagged(name)]
+    present = past and any(not is_lagged(name) and graph[name].plates == graph[past[0]].plates for name in names)
+    return {} if present else {name: current(name) for name in past}
+
+
+class _Eliminator:
+    def __init__(self, graph: Graph, names: Sequence[str], scopes: Iterable[Collection[str]]) -> None:
+        self.graph = graph
+        self.neighbours: dict[str, set[str]] = {name: set() for name in names}
+        for scope in scopes:
+            moved = settle_lag(graph, scope)
+            self._connect({moved.get(name, name) for name in scope})
+        self.temporal = [name for name in names if lagged(name) in self.neighbours]
+
+    def _connect(self, clique: set[str]) -> None:
+        for name in clique:
+            self.neighbours.setdefault(name, set()).update(clique - {name})
+
+    def cells(self, names: Iterable[str]) -> int:
+        return math.prod(self.graph[name].states for name in names)
+
+    def remove(self, names: Sequence[str], chain: bool) -> Step:
+        gone = {*names, *map(lagged, names)} if chain else set(names)
+        separator = set().union(*(self.neighbours.pop(name) for name in gone)) - gone
+        for name in separator:
+            self.neighbours[name] -= gone
+            if not set(self.graph[name].plates) <= set(self.graph[names[0]].plates):
+                raise DeclarationError(
+                    f"{names[0]!r} and {name!r} stand in plates that cross, so an exact factor over both grows "
+                    "exponentially with the plates. Give them separate blocks."
+                )
+        self._connect(separator)
+        return Step(tuple(names), self.graph.ordered(separator), chain, self.cells(gone | separator))
+
+    def run(self, greedy: bool) -> list[Step]:
+        """Inner plates first; within a plate, the variables of one step and then the chain."""
+        steps = []
+        present = [name for name in self.neighbours if not is_lagged(name)]
+        for plates in sorted(dict.fromkeys(self.graph[name].plates for name in present), key=len, reverse=True):
+            level = [name for name in present if self.graph[name].plates == plates]
+            pending = {
+                n: self.cells(self.neighbours[n]) if greedy else 0 for n in reversed(level) if n not in self.temporal
+            }
+            while pending:
+                name = min(pending, key=pending.__getitem__)
+                del pending[name]
+                steps.append(self.remove([name], chain=False))
+                if greedy:
+                    pending.update({n: self.cells(self.neighbours[n]) for n in steps[-1].separator if n in pending})
+            if chained := [name for name in level if name in self.temporal]:
+                steps.append(self.remove(chained, chain=True))
+        return steps
+
+
+def eliminate(graph: Graph, names: Sequence[str], scopes: Sequence[Collection[str]]) -> tuple[Step, ...]:
+    """Last declared first, which splits the entropy in the order of declaration, unless a greedy order is cheaper."""
+    orders = [_Eliminator(graph, names, scopes).run(greedy) for greedy in (False, True)]
+    return tuple(min(orders, key=lambda steps: sum(step.cost for step in steps)))

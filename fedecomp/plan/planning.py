@@ -1,0 +1,211 @@
+"""The plan of a graph under one Q."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fedecomp.errors import DeclarationError, LimitError
+from fedecomp.families import NORMAL, Conjugate
+from fedecomp.graph import Factor, Graph, current, is_additive, is_lagged
+from fedecomp.language import MeanField
+from fedecomp.plan.blocks import Block, Unit, components
+from fedecomp.plan.choice import automatic_q, resolve_q
+from fedecomp.plan.conjugacy import Conjugacy, is_local, multiplied, regressors, spread_of
+from fedecomp.tensors import is_plate
+
+MAX_FACTOR = 2**27
+# Past this size, a parameter that multiplies a function of the data is not worth a Hessian on every pass.
+_MAX_DIRECT_REGRESSION = 256
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How shared parameters are learned: "conjugate", "regression" (one linear solve) or "gradient"."""
+
+    names: tuple[str, ...]
+    method: str
+    posterior: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Everything that is decided before any number is seen.
+
+    Attributes:
+        blocks: Q's blocks, in the order of a sweep.
+        rules: The M-step's updates, in order.
+        conjugates: The posterior family of each variable, local or shared, whose method is "conjugate".
+        guarded: Parameters of a prior that maximum likelihood would collapse.
+    """
+
+    graph: Graph
+    q: MeanField
+    automatic: bool
+    blocks: tuple[Block, ...]
+    rules: tuple[Rule, ...]
+    conjugates: Mapping[str, Conjugate]
+    guarded: frozenset[str]
+
+    @cached_property
+    def block_of(self) -> dict[str, Block]:
+        return {name: block for block in self.blocks for name in block.names}
+
+    @cached_property
+    def unit_of(self) -> dict[str, Unit]:
+        return {name: unit for block in self.blocks for unit in block.units for name in unit.names}
+
+    @cached_property
+    def rule_of(self) -> dict[str, Rule]:
+        return {name: rule for rule in self.rules for name in rule.names}
+
+    def method(self, name: str) -> str:
+        """The update of a continuous variable; "" for data and discrete variables."""
+        found = self.unit_of.get(current(name)) or self.rule_of.get(name)
+        return found.method if found else ""
+
+    def has_entropy(self, name: str) -> bool:
+        return name in self.block_of and not (self.unit_of.get(name) or self.block_of[name]).point
+
+    def is_local(self, name: str) -> bool:
+        return is_local(self.graph, name)
+
+    def regressors(self, factor: Factor) -> tuple[str, ...]:
+        """The local variables that a Gaussian factor's mean is affine in, the jointly Gaussian ones for certain."""
+        loc = factor.arguments["loc"]
+        gaussian = [name for name in loc.inputs if not is_plate(name) and self.method(name) == "gaussian"]
+        found = regressors(self.graph, loc, self.graph.ordered(gaussian))
+        return tuple(name for name in found if self.method(name) != "conjugate")
+
+    def summands(self, factor: Factor) -> tuple[str, ...]:
+        """The latents of a Gaussian factor whose mean is a sum of selections by variables of different blocks."""
+        if not factor.gaussian or factor.variable.role != "observed":
+            return ()
+        graph, loc, spread = self.graph, factor.arguments["loc"], spread_of(factor)[0]
+        names = graph.states(loc.inputs)
+        separate = all(graph[name].role == "latent" and not is_lagged(name) for name in names)
+        separate = separate and 1 < len(names) == len({id(self.block_of[name]) for name in names})
+        plain = not graph.states(spread.inputs) and not any(map(self.is_local, loc.inputs | spread.inputs))
+        plain = plain and not any(self.rule_of[name].posterior for name in loc.inputs if name in self.rule_of)
+        return names if separate and plain and is_additive(loc, names) else ()
+
+    def cells(self, factor: Factor) -> int:
+        """The size of the factor's table over its discrete variables and own axes."""
+        graph, variable = self.graph, factor.variable
+        if names := self.summands(factor):
+            return sum(graph[name].states for name in names) * variable.size
+        return (
+            math.prod(graph[name].states for name in graph.states(factor.parents))
+            * max(variable.states, 1)
+            * variable.size
+        )
+
+
+def make_plan(graph: Graph, q: MeanField | None) -> Plan:
+    conjugacy = Conjugacy.of(graph)
+    chosen = automatic_q(graph, conjugacy) if q is None else q
+    blocks, posteriors = resolve_q(graph, conjugacy, chosen)
+    units = [unit for block in blocks for unit in block.units]
+    guarded = _guarded(graph, units)
+    rules = _rules(graph, conjugacy, posteriors, guarded)
+    updates: list[Unit | Rule] = [*units, *rules]
+    conjugates = {u.names[0]: conjugacy.conjugates.get(u.names[0], NORMAL) for u in updates if u.method == "conjugate"}
+    plan = Plan(graph, chosen, q is None, _in_sweep_order(graph, blocks), rules, conjugates, guarded)
+    for factor in graph.factors:
+        if (cells := plan.cells(factor)) > MAX_FACTOR:
+            raise LimitError(
+                f"The factor {factor.name!r} needs a table of {cells:,} cells over {list(graph.states(factor.scope))}; "
+                f"the limit is {MAX_FACTOR:,}. Give it fewer discrete parents, or make its mean a sum of selections "
+                "and give each parent its own block, as q=fd.mean_field() does."
+            )
+    return plan
+
+
+def _in_sweep_order(graph: Graph, blocks: Sequence[Block]) -> tuple[Block, ...]:
+    """In the order of declaration, but the largest discrete block first: the first block's Q is never stored."""
+    rank = {name: i for i, name in enumerate(graph.variables)}
+    ordered = sorted(blocks, key=lambda block: min(rank[name] for name in block.names))
+    hidden = [block for block in ordered if any(graph[name].role == "latent" for name in block.discrete)]
+    first = max(hidden, key=lambda b: (max(len(graph[n].plates) for n in b.discrete), b.cost), default=None)
+    return tuple(sorted(ordered, key=lambda block: block is not first))
+
+
+def _shared_parents(graph: Graph, factor: Factor) -> set[str]:
+    return {name for name in factor.parents if graph[name].shared}
+
+
+def _guarded(graph: Graph, units: Sequence[Unit]) -> frozenset[str]:
+    """The parameters of the prior over a point estimate, or over a latent that alone sets a Gaussian's spread."""
+    exposed = {name for unit in units if unit.point for name in unit.names}
+    for spread in (spread_of(factor)[0] for factor in graph.factors if factor.gaussian):
+        names = [name for name in spread.inputs if not is_plate(name)]
+        if not any(graph[name].shared for name in names):
+            exposed.update(
+                n for n in names if not graph[n].states and graph[n].support is not None and not graph[n].is_data
+            )
+    return frozenset(name for f in graph.factors if f.variable.name in exposed for name in _shared_parents(graph, f))
+
+
+def _by_gradient(graph: Graph, conjugacy: Conjugacy, posteriors: Collection[str], guarded: Collection[str]) -> set[str]:
+    shared = [name for name, variable in graph.variables.items() if variable.shared]
+    names = {name for name in shared if name not in conjugacy.conjugates and name not in conjugacy.gaussian}
+    for factor in graph.factors:
+        parents = _shared_parents(graph, factor).difference(posteriors)
+        if factor.gaussian:
+            loc = factor.arguments["loc"]
+            if any(is_local(graph, name) for name in loc.inputs.difference(regressors(graph, loc))):
+                large = (name for name in parents & loc.inputs if graph[name].size > _MAX_DIRECT_REGRESSION)
+                names.update(set(large) - conjugacy.elementwise)
+        elif (
+            factor.variable.states == 0
+            and len(factor.arguments) > 1
+            and (parents & names or parents.intersection(guarded))
+        ):
+            # Alternating between a shape and a rate crawls along their ridge, so they move together.
+            names |= parents
+    return names
+
+
+def _regressions(graph: Graph, names: Collection[str]) -> list[tuple[str, ...]]:
+    """Group Gaussian parameters that share factors, so long as no two in a group are multiplied."""
+    groups: list[list[str]] = []
+    for name in graph.ordered(names):
+        group = next((g for g in groups if not any(multiplied(graph, name, other) for other in g)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(name)
+    return [part for group in groups for part in components(graph, group)]
+
+
+def _rules(
+    graph: Graph, conjugacy: Conjugacy, posteriors: Collection[str], guarded: Collection[str]
+) -> tuple[Rule, ...]:
+    """Means come before spreads, which makes the pair an exact maximisation."""
+    shared = [name for name, variable in graph.variables.items() if variable.shared]
+    gradient = _by_gradient(graph, conjugacy, posteriors, guarded)
+    for name in (name for name in shared if name in posteriors):
+        conjugate = conjugacy.conjugates.get(name)
+        if name in gradient or graph[name].mask is not None or (conjugate and not conjugate.has_posterior):
+            raise DeclarationError(
+                f"{name!r} has no posterior in closed form: that needs a conjugate prior and children, no mask=, and a "
+                "covariance or precision rather than a Cholesky factor. Leave it out of fd.posterior to learn its mode."
+            )
+    coupled = conjugacy.gaussian.intersection(shared) - conjugacy.elementwise - gradient
+    rules = [Rule(group, "regression") for group in _regressions(graph, coupled.difference(posteriors))]
+    rules += [Rule(group, "regression", True) for group in _regressions(graph, coupled.intersection(posteriors))]
+    for factor in graph.factors:
+        if (
+            len(uncertain := [rule.names for rule in rules if rule.posterior and factor.scope.intersection(rule.names)])
+            > 1
+        ):
+            raise DeclarationError(
+                f"{uncertain} are multiplied in {factor.name!r}. Name only one of them in fd.posterior."
+            )
+    closed = sorted(
+        (n for n in shared if n not in coupled and n not in gradient), key=lambda n: n not in conjugacy.gaussian
+    )
+    means = [Rule((name,), "conjugate", name in posteriors) for name in closed if name in conjugacy.gaussian]
+    others = [Rule((name,), "conjugate", name in posteriors) for name in closed if name not in conjugacy.gaussian]
+    return (*rules, *means, *([Rule(graph.ordered(gradient), "gradient")] if gradient else []), *others)

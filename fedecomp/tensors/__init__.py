@@ -1,0 +1,42 @@
+"""Arrays with named dimensions, and their contraction."""
+
+from fedecomp.tensors.contraction import Index, Ones, Operand, contract, gather
+from fedecomp.tensors.named import (
+    SAMPLE,
+    Tensor,
+    add,
+    canonical,
+    is_axis,
+    is_plate,
+    is_state,
+    lift,
+    multiply,
+    plate_dim,
+    plate_dims,
+    sizes_of,
+)
+from fedecomp.tensors.numerics import LOG_ZERO, inverse_logdet, reciprocal, safe_log
+
+__all__ = [
+    "LOG_ZERO",
+    "SAMPLE",
+    "Index",
+    "Ones",
+    "Operand",
+    "Tensor",
+    "add",
+    "canonical",
+    "contract",
+    "gather",
+    "inverse_logdet",
+    "is_axis",
+    "is_plate",
+    "is_state",
+    "lift",
+    "multiply",
+    "plate_dim",
+    "plate_dims",
+    "reciprocal",
+    "safe_log",
+    "sizes_of",
+]

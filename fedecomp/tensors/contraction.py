@@ -1,0 +1,142 @@
+"""Sums of products of named tensors, lowered to matrix products, gathers and, last, scatters."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedecomp.tensors.named import Tensor, canonical, is_plate, lift, multiply, sizes_of
+
+# Up to this many cells, a matrix product with one-hot rows beats a gather or a scatter.
+_ONE_HOT_CELLS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """The one-hot tensor of `codes` along `dim`, left unbuilt. If `codes` names a dimension, it is the identity."""
+
+    dim: str
+    size: int
+    codes: Tensor | str
+
+    def one_hot(self, dtype: np.dtype) -> Tensor:
+        assert isinstance(self.codes, Tensor)
+        states = Tensor(lax.iota(self.codes.data.dtype, self.size), (self.dim,))
+        return lift(lax.eq, states, self.codes).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Ones:
+    """Makes a product range over `dim` even if no factor of it varies there."""
+
+    dim: str
+    size: int
+
+
+Operand = Tensor | Index | Ones
+
+
+def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
+    """Multiply the operands and sum out every dimension that is not in `keep`."""
+    operands = list(operands)
+    tensors = [o for o in operands if isinstance(o, Tensor)]
+    dtype = min((t.data.dtype for t in tensors), key=lambda d: d.itemsize, default=np.dtype(np.float64))
+    indices = [o for o in operands if isinstance(o, Index)]
+    identities = {i.dim: i.codes for i in indices if isinstance(i.codes, str)}
+    restore = {plate: dim for dim, plate in identities.items() if dim in keep}
+    wanted = {*keep, *restore}
+    tensors = [t.astype(dtype).rename(identities) for t in tensors]
+
+    indices = [i for i in indices if i.dim not in identities and (i.dim in wanted or i.dim in sizes_of(tensors))]
+    if math.prod(i.size for i in indices) <= _ONE_HOT_CELLS:
+        tensors, indices = tensors + [i.one_hot(dtype) for i in indices], []
+    codes = {i.dim: i.codes for i in indices if isinstance(i.codes, Tensor)}
+    tensors = [gather(t, codes) for t in tensors] or [Tensor(jnp.ones((), dtype))]
+    scattered = {i.dim: i.size for i in indices if i.dim in wanted}
+    positions = sizes_of(codes[d] for d in scattered)
+
+    absent = {o.dim: o.size for o in operands if isinstance(o, Ones) and o.dim not in sizes_of(tensors) | positions}
+    result = _reduce(tensors, wanted | set(positions))
+    result = result.scale(math.prod(size for dim, size in absent.items() if dim not in wanted))
+    if scattered:
+        result = _scatter(result, {d: codes[d] for d in scattered}, scattered, wanted)
+    sizes = result.sizes | {dim: size for dim, size in absent.items() if dim in wanted}
+    if len(sizes) > len(result.dims):
+        result = result.expand({d: sizes[d] for d in canonical(sizes)})
+    return result.rename(restore)
+
+
+def _coordinates(codes: Mapping[str, Tensor], along: Collection[str]) -> tuple[dict[str, int], dict[str, Tensor]]:
+    """The positions that the codes stand at, samples first, and an index for each code and each of `along`."""
+    sizes = sizes_of(codes.values())
+    positions = {d: sizes[d] for d in reversed(canonical(sizes))}
+    ranges = {d: Tensor(lax.iota(np.int32, size), (d,)) for d, size in positions.items() if d in along}
+    return positions, {dim: index.expand(positions) for dim, index in {**ranges, **codes}.items()}
+
+
+def gather(tensor: Tensor, codes: Mapping[str, Tensor]) -> Tensor:
+    """Read `tensor` at the codes of those dimensions that it has. Rows stay contiguous, so positions come first."""
+    codes = {dim: index for dim, index in codes.items() if dim in tensor.dims}
+    if not codes:
+        return tensor
+    positions, indices = _coordinates(codes, tensor.dims)
+    rest = [d for d in tensor.dims if d not in indices]
+    table = jnp.asarray(tensor.array([*indices, *rest]))
+    rows = table.at[tuple(i.data for i in indices.values())].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return Tensor(rows, (*positions, *rest))
+
+
+def _scatter(tensor: Tensor, codes: Mapping[str, Tensor], sizes: Mapping[str, int], keep: Collection[str]) -> Tensor:
+    positions, indices = _coordinates(codes, keep)
+    rest = {d: size for d, size in tensor.sizes.items() if d not in positions}
+    shape = [*({**positions, **sizes}[d] for d in indices), *rest.values()]
+    cells = jnp.zeros(shape, tensor.data.dtype).at[tuple(i.data for i in indices.values())]
+    total = cells.add(tensor.expand(positions | rest).data, mode="promise_in_bounds", wrap_negative_indices=False)
+    return Tensor(total, (*indices, *rest))
+
+
+def _reduce(tensors: Sequence[Tensor], keep: set[str]) -> Tensor:
+    """Contract greedily: always the pair whose arithmetic and result are smallest."""
+    sizes = sizes_of(tensors)
+
+    def needed(*without: int) -> set[str]:
+        return keep.union(*(t.dims for i, t in enumerate(tensors) if i not in without))
+
+    def cost(pair: tuple[int, int]) -> int:
+        dims = {*tensors[pair[0]].dims, *tensors[pair[1]].dims}
+        return math.prod(sizes[d] for d in dims) + 8 * math.prod(sizes[d] for d in dims & needed(*pair))
+
+    tensors = [t.sum(set(t.dims) - needed(i)) for i, t in enumerate(tensors)]
+    while len(tensors) > 1:
+        i, j = min(itertools.combinations(range(len(tensors)), 2), key=cost)
+        product = _pair(tensors[i], tensors[j], needed(i, j))
+        tensors = [t for k, t in enumerate(tensors) if k not in (i, j)] + [product]
+    return tensors[0]
+
+
+def _pair(a: Tensor, b: Tensor, keep: set[str]) -> Tensor:
+    if a.data.size < b.data.size:
+        a, b = b, a
+    summed = [d for d in a.dims if d in b.dims and d not in keep]
+    batch = [d for d in a.dims if d in b.dims and d in keep]
+    if not summed or not _suits_dot(a, b, batch, summed):
+        return multiply([a, b]).sum(summed)
+    if not any(is_plate(d) for d in b.dims if d not in a.dims):
+        a, b = b, a
+    numbers = [tuple([t.dims.index(d) for d in dims] for t in (a, b)) for dims in (summed, batch)]
+    data = lax.dot_general(a.data, b.data, tuple(numbers), precision="highest")  # type: ignore[arg-type]
+    return Tensor(data, (*batch, *(d for t in (a, b) for d in t.dims if d not in summed + batch)))
+
+
+def _suits_dot(a: Tensor, b: Tensor, batch: Sequence[str], summed: Sequence[str]) -> bool:
+    """A batch of small products is faster as one vectorised loop, unless the batch already leads the layout."""
+    if a.dims[: len(batch)] == tuple(batch):
+        return True
+    rows, columns = (math.prod(size for d, size in s.sizes.items() if d not in t.dims) for s, t in ((a, b), (b, a)))
+    return min(rows, columns) >= 4 and math.prod(a.sizes[d] for d in summed) >= 8

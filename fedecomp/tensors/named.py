@@ -1,0 +1,144 @@
+"""Arrays with named dimensions.
+
+A dimension's first character gives its kind. `@` is a plate (`@` alone, the samples). `#` is an axis of a variable's
+own value, and `%` an axis that lives inside one product. Anything else is a *state*: a discrete variable's value, or
+with `~` a quadrature node. States are averaged under Q; plates and axes are summed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+SAMPLE = "@"
+
+
+def plate_dim(plate: str) -> str:
+    return SAMPLE + plate
+
+
+def plate_dims(plates: Iterable[str]) -> tuple[str, ...]:
+    """The dimensions of something that stands in these plates of every sample."""
+    return (*map(plate_dim, plates), SAMPLE)
+
+
+def is_plate(dim: str) -> bool:
+    return dim[0] == SAMPLE
+
+
+def is_axis(dim: str) -> bool:
+    return dim[0] in "#%"
+
+
+def is_state(dim: str) -> bool:
+    return dim[0] not in "@#%"
+
+
+def canonical(dims: Iterable[str]) -> tuple[str, ...]:
+    """Axes, states, plates, samples: the long dimensions come last, where loops are vectorised."""
+    return tuple(sorted(dict.fromkeys(dims), key=lambda d: (d == SAMPLE, is_plate(d), is_state(d))))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array that is constant along every dimension that it lacks."""
+
+    data: Any
+    dims: tuple[str, ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.data.shape, strict=True))
+
+    def map(self, function: Callable[[Any], Any]) -> Tensor:
+        return Tensor(function(self.data), self.dims)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return self if self.data.dtype == dtype else Tensor(lax.convert_element_type(self.data, dtype), self.dims)
+
+    def scale(self, number: float) -> Tensor:
+        return self if number == 1 else Tensor(lax.mul(self.data, self.data.dtype.type(number)), self.dims)
+
+    def rename(self, names: Mapping[str, str]) -> Tensor:
+        return Tensor(self.data, tuple(names.get(d, d) for d in self.dims))
+
+    def array(self, dims: Sequence[str]) -> Any:
+        """The data with its axes in the order of `dims`, and of length 1 where it lacks one."""
+        order = [self.dims.index(d) for d in dims if d in self.dims]
+        assert len(order) == len(self.dims), (self.dims, dims)
+        data = self.data if order == sorted(order) else lax.transpose(self.data, order)
+        return lax.expand_dims(data, [i for i, d in enumerate(dims) if d not in self.dims])
+
+    def expand(self, sizes: Mapping[str, int]) -> Tensor:
+        """Broadcast to exactly these dimensions, in their order."""
+        dims, shape = tuple(sizes), tuple(sizes.values())
+        data = self.array(dims)
+        return Tensor(data if data.shape == shape else lax.broadcast_in_dim(data, shape, range(len(dims))), dims)
+
+    def _reduce(self, reduction: Callable[..., Any], dims: Iterable[str]) -> Tensor:
+        gone = set(dims).intersection(self.dims)
+        if not gone:
+            return self
+        axes = tuple(i for i, d in enumerate(self.dims) if d in gone)
+        return Tensor(reduction(self.data, axes), tuple(d for d in self.dims if d not in gone))
+
+    def sum(self, dims: Iterable[str]) -> Tensor:
+        return self._reduce(lax.reduce_sum, dims)
+
+    def max(self, dims: Iterable[str]) -> Tensor:
+        return self._reduce(lax.reduce_max, dims)
+
+    def at(self, dim: str, index: Any) -> Tensor:
+        if dim not in self.dims:
+            return self
+        data = lax.dynamic_index_in_dim(self.data, index, self.dims.index(dim), keepdims=False)
+        return Tensor(data, tuple(d for d in self.dims if d != dim))
+
+    def previous(self, dim: str) -> Tensor:
+        """Element t holds element t - 1. The first keeps its own value, which is valid and gets no weight."""
+        if dim not in self.dims:
+            return self
+        axis = self.dims.index(dim)
+        parts = [lax.slice_in_dim(self.data, 0, end, axis=axis) for end in (1, -1)]
+        return Tensor(lax.concatenate(parts, axis), self.dims)
+
+    def following(self, dim: str) -> Tensor:
+        """Element t holds element t + 1, and the last is zero."""
+        padding = [(-1, 1, 0) if d == dim else (0, 0, 0) for d in self.dims]
+        return Tensor(lax.pad(self.data, self.data.dtype.type(0), padding), self.dims)
+
+
+def sizes_of(tensors: Iterable[Tensor]) -> dict[str, int]:
+    return {dim: size for tensor in tensors for dim, size in tensor.sizes.items()}
+
+
+def lift(function: Callable[..., Any], *tensors: Tensor) -> Tensor:
+    """Apply an elementwise function across names, in the largest operand's layout."""
+    ordered = sorted(tensors, key=lambda t: -t.data.size)
+    dims = tuple(dict.fromkeys(d for t in ordered for d in t.dims))
+    if len(dims) > len(ordered[0].dims):
+        dims = canonical(dims)
+    return Tensor(function(*(t.array(dims) for t in tensors)), dims)
+
+
+def _fold(operation: Callable[[Any, Any], Any], tensors: Iterable[Tensor]) -> Tensor:
+    def pair(a: Tensor, b: Tensor) -> Tensor:
+        dtype = jnp.promote_types(a.data.dtype, b.data.dtype)
+        return lift(operation, a.astype(dtype), b.astype(dtype))
+
+    return functools.reduce(pair, sorted(tensors, key=lambda t: t.data.size))
+
+
+def add(tensors: Iterable[Tensor]) -> Tensor:
+    return _fold(lax.add, tensors)
+
+
+def multiply(tensors: Iterable[Tensor]) -> Tensor:
+    return _fold(lax.mul, tensors)

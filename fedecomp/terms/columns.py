@@ -1,0 +1,66 @@
+"""Features with names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True)
+class Column:
+    """One term.
+
+    Attributes:
+        kind: "entropy" (E[log Q]), "cross_entropy" (-E[log p]), "total" (both), or "score" (a gradient).
+        factor: The factor, or for a score the parameter; None where factors are added up.
+        at: The index along each variable or axis that the term is split by.
+    """
+
+    kind: str
+    factor: str | None
+    at: dict[str, int]
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.factor, frozenset(self.at.items())))
+
+    def __str__(self) -> str:
+        where = ", ".join(f"{name}={index}" for name, index in self.at.items())
+        return self.kind + (f"({self.factor})" if self.factor else "") + (f"[{where}]" if where else "")
+
+
+class Terms:
+    """`values`, (samples, columns), with the name of each column. `columns` may be a function that lists them."""
+
+    def __init__(self, values: np.ndarray, columns: Sequence[Any] | Callable[[], Sequence[Any]]) -> None:
+        self.values, self._columns = values, columns
+
+    @cached_property
+    def columns(self) -> list[Any]:
+        return list(self._columns() if callable(self._columns) else self._columns)
+
+    def group(self, key: Callable[[Any], Hashable]) -> Terms:
+        """Add up the columns that have the same key. The keys, in order of first appearance, are the new columns."""
+        keys: dict[Hashable, int] = {}
+        targets = [keys.setdefault(key(column), len(keys)) for column in self.columns]
+        members = csr_array((np.ones(len(targets), self.values.dtype), targets, np.arange(len(targets) + 1)))
+        return Terms(self.values @ members, list(keys))
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame."""
+        import pandas
+
+        return pandas.DataFrame(self.values, columns=[str(column) for column in self.columns])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values, dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Terms, (self.values, self.columns)
+
+    def __repr__(self) -> str:
+        return "Terms({} samples, {} columns)".format(*self.values.shape)

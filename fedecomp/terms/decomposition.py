@@ -1,0 +1,67 @@
+"""The terms of the free energy: its own contractions, with more axes left standing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+
+from fedecomp.inference.energy import expected_log_density, expected_log_q
+from fedecomp.inference.network import Network
+from fedecomp.inference.scope import Scope
+from fedecomp.tensors import SAMPLE, Tensor, is_plate, is_state
+from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
+from fedecomp.terms.columns import Column
+from fedecomp.terms.granularity import Split
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """Reads (samples, columns) off a converged Q."""
+
+    splits: tuple[Split, ...]
+
+    @cached_property
+    def groups(self) -> dict[tuple[Any, ...], list[Split]]:
+        groups: dict[tuple[Any, ...], list[Split]] = {}
+        for split in self.splits:
+            groups.setdefault(split.heading, []).append(split)
+        return groups
+
+    @cached_property
+    def width(self) -> int:
+        advice = 'Give that factor a coarser granularity in a dict, such as "state", or pool kept plates into runs.'
+        return count_columns({heading: heading[3] for heading in self.groups}, advice)
+
+    @cached_property
+    def whole_plates(self) -> dict[str, int]:
+        return {a.label: a.size for split in self.splits for a in split.axes if is_plate(a.dim) and not a.pooled}
+
+    def columns(self) -> Sequence[Column]:
+        return [Column(kind, name, dict(place) | at) for kind, name, place, sizes in self.groups for at in cells(sizes)]
+
+    def __call__(self, network: Network, scope: Scope) -> Any:
+        parts = [
+            sum(as_columns(scope, _term(network, scope, s), s.axes) for s in group) for group in self.groups.values()
+        ]
+        return jnp.concatenate(parts, 1)
+
+
+def _term(network: Network, scope: Scope, split: Split) -> Tensor:
+    factor = split.factor
+    keep = (SAMPLE, *(axis.result_dim for axis in split.axes))
+    runs = pooling(scope, split.axes, factor.batch_dims)
+    if split.kind == "entropy":
+        hidden = scope.is_hidden(factor.variable.name)
+        return (
+            expected_log_q(scope, factor.variable, factor.step, keep, runs)
+            if hidden
+            else Tensor(jnp.zeros((), scope.dtype))
+        )
+    density = network.densities[factor]
+    if density.summands and any(map(is_state, keep)):
+        density = network.density(factor)
+    return expected_log_density(scope, density.terms, keep, extra=runs).scale(-1)
