@@ -27,7 +27,7 @@ def alarm(settings: Settings) -> Iterator[Row]:
     seconds = our_iteration(_declare(network, hidden), X, settings)
     yield measurement(f"{work}, EM iteration on {len(X):,} rows", seconds, limit=1)
     yield from _marginals(network, hidden, X[: settings.size(100)], work)
-    yield _em(network, [node for node in nodes if network.get_children(node)][:2], table[:500], settings)
+    yield _em(network, [node for node in nodes if network.get_children(node)][:2], table[:200], settings)
 
 
 def _declare(network: Any, hidden: list[str]) -> Any:

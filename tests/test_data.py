@@ -203,6 +203,7 @@ def test_columns_are_matched_by_name_through_json():
         (TABLE, "time f", {"plates": "time"}, r"ambiguous.*X\[None\].*X\[\.\.\., None\]"),
         (np.ones((2, 3, 4)), "f", {}, r"\(samples, f\), but each sample has shape \(3, 4\)"),
         (pd.DataFrame({"x": list(TABLE)}), "", {}, "holds arrays"),
+        (pd.DataFrame({"x": [1101], "class": ["a"]}), "f", {}, "ambiguous"),
         ([[1, 2], [1, 2], [1]], "f", {}, "length 2 along 'f' in sample 0, but 1 in sample 2"),
         ([[[1]], [[1], [1, 2]]], "a b", {}, "different lengths in sample 1"),
         ([[], []], "f", {}, "empty along 'f'"),

@@ -52,9 +52,9 @@ class Source:
             return None
         keys = {str(key): key for key in X.columns}
         if len(self._declared) == 1:
-            # A column of single numbers cannot be an input with an axis, even if it has that input's name.
+            # A table of single numbers is the input itself, even if one of its columns has that input's name.
             ((name, axes),) = self._declared.items()
-            if len(axes.names) == 1 and (name not in keys or X[[keys[name]]].dtypes.iloc[0].kind in "biuf"):
+            if len(axes.names) == 1 and (name not in keys or all(dtype.kind in "biuf" for dtype in X.dtypes)):
                 return None
         return keys
 
