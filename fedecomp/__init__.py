@@ -8,6 +8,7 @@ from fedecomp.estimators import (
     FreeEnergyClassifier,
     FreeEnergyFeatures,
     GenerativeClassifier,
+    StackedRidgeClassifier,
     TOPFeatures,
 )
 from fedecomp.language import (
@@ -38,6 +39,7 @@ __all__ = [
     "LimitError",
     "Model",
     "NumericalError",
+    "StackedRidgeClassifier",
     "TOPFeatures",
     "Terms",
     "chain",

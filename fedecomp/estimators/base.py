@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
+from joblib.func_inspect import get_func_code
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_memory
@@ -17,11 +18,12 @@ from fedecomp.data import count_samples
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
 
-FIT_OPTIONS = ("max_iter", "tol", "n_init", "init", "fixed", "smoothing", "sweeps", "dtype")
+FIT_OPTIONS = ("max_iter", "tol", "n_init", "init", "fixed", "smoothing", "sweeps", "infer_sweeps", "infer_tol", "dtype")
 NESTED = "model__"
 
 
-def _fit_groups(model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None) -> list[Fitted]:
+def _fit_groups(model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, source: str) -> list[Fitted]:
+    """What `memory` caches. A model is hashed by its name, so `source` tells an edited body from the old one."""
     return model.fit_groups(X, groups, progress=progress, **options)
 
 
@@ -42,6 +44,8 @@ class ModelEstimator(BaseEstimator):
     fixed: Sequence[str] = ()
     smoothing: float = 0.01
     sweeps: int = 1
+    infer_sweeps: int = 200
+    infer_tol: float = 1e-8
     dtype: str = "float64"
     progress: bool | None = None
     memory: Any = None
@@ -97,7 +101,8 @@ class ModelEstimator(BaseEstimator):
         options = {name: getattr(self, name) for name in FIT_OPTIONS} | changes
         options |= {"random_state": seed, "sample_weight": weight}
         fit = check_memory(self.memory).cache(_fit_groups, ignore=["progress"])
-        return fit(self._checked_model(), X, groups, options, self.progress)
+        model = self._checked_model()
+        return fit(model, X, groups, options, self.progress, get_func_code(model.declaration.body)[0])
 
     def _record_table(self, X: Any) -> None:
         """Set scikit-learn's `n_features_in_` and `feature_names_in_`, which only a table has."""

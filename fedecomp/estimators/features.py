@@ -78,7 +78,7 @@ class FreeEnergyFeatures(ModelFeatures):
     normalize : divide a row by its sample's length: the elements of its plates, counts included.
     power : then raise each term's magnitude to this power, keeping its sign.
     l2 : then scale each row to unit norm.
-    max_iter, tol, n_init, random_state, init, fixed, smoothing, sweeps, dtype, progress : as in `Model.fit`.
+    max_iter, tol, n_init, random_state and the other options of `Model.fit` : as there.
     memory : a folder or `joblib.Memory` that caches the fits.
 
     Attributes
