@@ -15,14 +15,30 @@ from sklearn.utils.validation import check_is_fitted, check_memory
 
 from fedecomp.api import Fitted, Model
 from fedecomp.data import count_samples
-from fedecomp.errors import DataError, DeclarationError
+from fedecomp.errors import DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
+from fedecomp.estimators.tables import as_data, record_table, shape_hints
+from fedecomp.learning.options import Options
 
-FIT_OPTIONS = ("max_iter", "tol", "n_init", "init", "fixed", "smoothing", "sweeps", "infer_sweeps", "infer_tol", "dtype")
+FIT_OPTIONS = (
+    "max_iter",
+    "tol",
+    "n_init",
+    "random_state",
+    "init",
+    "fixed",
+    "smoothing",
+    "sweeps",
+    "infer_sweeps",
+    "infer_tol",
+    "dtype",
+)
 NESTED = "model__"
 
 
-def _fit_groups(model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, source: str) -> list[Fitted]:
+def _fit_groups(
+    model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, source: str
+) -> list[Fitted]:
     """What `memory` caches. A model is hashed by its name, so `source` tells an edited body from the old one."""
     return model.fit_groups(X, groups, progress=progress, **options)
 
@@ -36,17 +52,17 @@ class ModelEstimator(BaseEstimator):
 
     model: Model
     _: KW_ONLY
-    max_iter: int = 100
-    tol: float = 1e-4
-    n_init: int = 1
+    max_iter: int = Options.max_iter
+    tol: float = Options.tol
+    n_init: int = Options.n_init
     random_state: Any = None
     init: Any = None
     fixed: Sequence[str] = ()
-    smoothing: float = 0.01
-    sweeps: int = 1
-    infer_sweeps: int = 200
-    infer_tol: float = 1e-8
-    dtype: str = "float64"
+    smoothing: float = Options.smoothing
+    sweeps: int = Options.sweeps
+    infer_sweeps: int = Options.infer_sweeps
+    infer_tol: float = Options.infer_tol
+    dtype: str = Options.dtype
     progress: bool | None = None
     memory: Any = None
 
@@ -69,7 +85,7 @@ class ModelEstimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def _checked_model(self) -> Model:
@@ -82,6 +98,7 @@ class ModelEstimator(BaseEstimator):
 
     def _fit_models(self, X: Any, y: Any, sample_weight: Any, per_class: bool, among: np.ndarray | None = None) -> None:
         """Set `models_`, and `classes_` if `per_class`. The mask `among` limits the samples fitted."""
+        X = as_data(X)
         weight = check_weights(sample_weight, count_samples(X))
         used = weight > 0 if among is None else among & (weight > 0)
         if per_class:
@@ -91,43 +108,19 @@ class ModelEstimator(BaseEstimator):
             vars(self).pop("classes_", None)
             groups = [np.flatnonzero(used)]
         self.models_ = self._fit_groups(X, groups, weight)
-        self.n_iter_ = np.array([fit.n_iter for fit in self.models_])
-        self._record_table(X)
+        self.n_iter_ = max(fit.n_iter for fit in self.models_)
+        record_table(self, X)
 
     def _fit_groups(self, X: Any, groups: list[np.ndarray], weight: np.ndarray, **changes: Any) -> list[Fitted]:
-        seed = self.random_state
-        if isinstance(seed, np.random.RandomState):
-            seed = int(seed.randint(2**31 - 1))
-        options = {name: getattr(self, name) for name in FIT_OPTIONS} | changes
-        options |= {"random_state": seed, "sample_weight": weight}
+        options = {name: getattr(self, name) for name in FIT_OPTIONS} | {"sample_weight": weight} | changes
         fit = check_memory(self.memory).cache(_fit_groups, ignore=["progress"])
         model = self._checked_model()
         return fit(model, X, groups, options, self.progress, get_func_code(model.declaration.body)[0])
 
-    def _record_table(self, X: Any) -> None:
-        """Set scikit-learn's `n_features_in_` and `feature_names_in_`, which only a table has."""
-        vars(self).pop("n_features_in_", None)
-        vars(self).pop("feature_names_in_", None)
-        if (width := _width(X)) is not None:
-            self.n_features_in_ = width
-        names = list(getattr(X, "columns", ()))
-        if names and all(isinstance(name, str) for name in names):
-            self.feature_names_in_ = np.array(names, dtype=object)
-
     @contextmanager
-    def _reading(self, X: Any) -> Iterator[None]:
-        """Apply the fits to `X` in here. Only the model knows whether a table's width matters: it may be a length."""
+    def _reading(self, X: Any) -> Iterator[Any]:
+        """Apply the fits in here, to the data that it yields."""
         check_is_fitted(self, "models_")
-        try:
-            yield
-        except DataError as error:
-            width, expected = _width(X), getattr(self, "n_features_in_", None)
-            if None in (width, expected) or width == expected:
-                raise
-            hint = f"X has {width} features, but {type(self).__name__} is expecting {expected} features as input."
-            raise DataError(f"{hint} {error}") from None
-
-
-def _width(X: Any) -> int | None:
-    shape = getattr(X, "shape", ())
-    return shape[1] if len(shape) == 2 else None
+        X = as_data(X)
+        with shape_hints(self, X):
+            yield X

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassifierMixin, clone
 from sklearn.pipeline import Pipeline
-from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter
 
@@ -21,6 +20,8 @@ from fedecomp.estimators.features import FreeEnergyFeatures
 from fedecomp.estimators.folds import hold_out
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
 from fedecomp.estimators.stacking import JUDGED, HeldOut, StackedRidgeClassifier
+from fedecomp.estimators.tables import as_data, record_table
+from fedecomp.learning.options import generator
 
 
 @dataclass(eq=False, repr=False)
@@ -41,7 +42,7 @@ class GenerativeClassifier(LogitClassifier, ModelEstimator):
 
     def logits(self, X: Any) -> np.ndarray:
         """Minus each sample's free energy under each class's model: (samples, classes)."""
-        with self._reading(X):
+        with self._reading(X) as X:
             return -free_energy_all(self.models_, X)
 
 
@@ -82,9 +83,10 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the models, then the classifier on their terms."""
+        X = as_data(X)
         weight = check_weights(sample_weight, count_samples(X))
         self.classes_, codes = check_labels(y, weight)
-        random = check_random_state(self.random_state)
+        random = generator(self.random_state)
         generative, rows = self._split(codes, weight, random)
         default = self.classifier is None
         classifier = StackedRidgeClassifier(random_state=self.random_state) if default else clone(self.classifier)
@@ -95,7 +97,7 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         self.features_ = FreeEnergyFeatures(**shared).set_output(transform="default")
         self.features_._fit(X, self.classes_[codes], sample_weight, generative)
         self.models_, self.n_iter_ = self.features_.models_, self.features_.n_iter_
-        self._record_table(X)
+        record_table(self, X)
 
         features, energies = self.features_._describe(X if len(rows) == len(codes) else take_samples(X, rows))
         self._stacked = self.per_class and isinstance(classifier, StackedRidgeClassifier)
@@ -132,7 +134,7 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         return getattr(self.classifier_, method)(features, **({"energies": energies} if self._stacked else {}))
 
     def _split(
-        self, codes: np.ndarray, weight: np.ndarray, random: np.random.RandomState
+        self, codes: np.ndarray, weight: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """A mask of the samples that fit the models, and the indices of those that fit the classifier."""
         size = self.generative_size

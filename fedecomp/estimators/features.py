@@ -111,7 +111,7 @@ class FreeEnergyFeatures(ModelFeatures):
 
     def _describe(self, X: Any, fits: list[Fitted] | None = None) -> tuple[np.ndarray, Energies]:
         """The features and the free energies, under `fits` or else `models_`."""
-        with self._reading(X):
+        with self._reading(X) as X:
             terms = decompose_all(fits or self.models_, X, self.granularity, self.keep)
             lengths = sample_lengths(self.models_[0], X)
         free_energy = np.column_stack([part.values.sum(axis=1, dtype=float) for part in terms])

@@ -11,19 +11,15 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from fedecomp.api.fitting import checked_weights
 from fedecomp.errors import DataError
 
 
 def check_weights(sample_weight: Any, samples: int) -> np.ndarray:
     """One non-negative weight per sample; ones by default."""
-    if sample_weight is None:
+    weight = checked_weights(sample_weight, samples)
+    if weight is None:
         return np.ones(samples)
-    weight = np.asarray(sample_weight, dtype=float)
-    if weight.shape != (samples,):
-        raise DataError(f"sample_weight must have one entry per sample, shape ({samples},); got {weight.shape}.")
-    bad = np.flatnonzero(~np.isfinite(weight) | (weight < 0))
-    if len(bad):
-        raise DataError(f"sample_weight must be finite and not negative; sample {bad[0]} has {weight[bad[0]]}.")
     if not weight.any():
         raise DataError("Every sample_weight is zero; at least one weight must be positive.")
     return weight

@@ -12,6 +12,7 @@ from fedecomp.api import free_energy_all, scores_all
 from fedecomp.errors import DataError
 from fedecomp.estimators.features import ModelFeatures, sample_lengths
 from fedecomp.estimators.labels import check_labels, check_weights
+from fedecomp.estimators.tables import as_data
 
 
 @dataclass(eq=False, repr=False)
@@ -36,11 +37,12 @@ class ScoreFeatures(ModelFeatures):
 
     def transform(self, X: Any) -> np.ndarray:
         """The features: (samples, features)."""
-        with self._reading(X):
+        with self._reading(X) as X:
             return self._finish(self._scores(X)[0])
 
     def _fit(self, X: Any, y: Any, sample_weight: Any) -> np.ndarray:
         self._check_options()
+        X = as_data(X)
         self._learn(X, y, sample_weight)
         values, self.columns_ = self._scores(X)
         weight = check_weights(sample_weight, len(values))
@@ -65,6 +67,7 @@ class ScoreFeatures(ModelFeatures):
         if self.whiten:
             values /= np.sqrt(np.where(self.information_ > 0, self.information_, np.inf))
             np.clip(values, -self.limit_, self.limit_, out=values)
+            values[np.abs(values) < 1e-12] = 0  # Rounding error, which a root would magnify.
         return self._compress(values)
 
 

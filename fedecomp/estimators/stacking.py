@@ -10,11 +10,11 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
 from fedecomp.estimators.ridge import Kernel, Problem, Scaling, Trial, fit_ridge
+from fedecomp.learning.options import generator
 
 Candidate = tuple[float, bool, float | None]
 
@@ -119,7 +119,7 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         self, X: np.ndarray, codes: np.ndarray, weight: np.ndarray, held_out: HeldOut | None
     ) -> tuple[Problem, Energies | None]:
         """Draw the landmarks and the judged samples."""
-        random = check_random_state(self.random_state)
+        random = generator(self.random_state)
         targets = np.eye(len(self.classes_))[codes] - np.exp(self.log_prior_)
         order = random.permutation(np.flatnonzero(weight))
         landmarks = X if len(X) <= self.landmarks else X[order[: self.landmarks]]

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_random_state
 
 from fedecomp.api import Model
 from fedecomp.data import count_samples, take_samples
 from fedecomp.estimators import FreeEnergyFeatures, StackedRidgeClassifier
 from fedecomp.estimators.folds import hold_out
 from fedecomp.estimators.labels import check_labels
+from fedecomp.learning.options import generator
 
 Term = tuple[str, str]  # (kind, factor)
 Split = tuple[str, ...]  # The variables and axes that a term is split by.
@@ -66,7 +66,7 @@ def choose_granularity(
             'Raise it, or use granularity="kind" or "total".'
         )
 
-    rows = check_random_state(random_state).permutation(len(codes))[:max_samples]
+    rows = generator(random_state).permutation(len(codes))[:max_samples]
     held_out = hold_out(features, X, codes, weight, rows) if features.per_class else None
     rows = rows if held_out is None else held_out.rows
     finest = features._describe(take_samples(X, rows))[0]
