@@ -16,6 +16,7 @@ from fedecomp.api.results import Bound
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import parameter_shapes
+from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.state import Shared
 from fedecomp.language import Declaration
 from fedecomp.learning import typical
@@ -62,7 +63,7 @@ def _sizes_from(declaration: Declaration, params: Mapping[str, np.ndarray]) -> d
 
 @functools.lru_cache(maxsize=64)
 def _centring(plan: Plan) -> Any:
-    return jax.jit(lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
+    return light_jit(lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
 
 
 class Known(Fitted):

@@ -14,6 +14,7 @@ from fedecomp.api.schema import Schema, common_lengths, network_for
 from fedecomp.data import Dataset
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.inference.batches import Batches
+from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.layout import plan_buckets
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.queries import Accuracy, Reader, run_query
@@ -32,7 +33,7 @@ Features = Decomposition | Scores
 
 @functools.lru_cache(maxsize=64)
 def _tabulator(network: Network) -> Any:
-    return jax.jit(network.tables)
+    return light_jit(network.tables)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,18 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import gammaln, multigammaln
+from jax.scipy.special import multigammaln
 
 from fedecomp.families.family import VALUE, Family, register_family
 from fedecomp.families.statistics import IDENTITY, LOG, LOG1M, function, log_determinant, power, precision_matrix
+from fedecomp.tensors import log_gamma
 
-LOG_GAMMA = function("lgamma", gammaln)
-LOG_FACTORIAL = function("log factorial", lambda x: gammaln(x + 1))
+LOG_GAMMA = function("lgamma", log_gamma)
+LOG_FACTORIAL = function("log factorial", lambda x: log_gamma(x + 1))
 COMPLEMENT = function("1 - x", lambda x: 1 - x)
 MINUS_ONE = function("x - 1", lambda x: x - 1)
 LOG_SIGMOID = function("log sigmoid", jax.nn.log_sigmoid)
 LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-x))
-LOG_BINOMIAL = function("log binomial", lambda n, k: gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1))
+LOG_BINOMIAL = function("log binomial", lambda n, k: log_gamma(n + 1) - log_gamma(k + 1) - log_gamma(n - k + 1))
 
 
 def _gamma(distribution: type, sign: int) -> Family:
@@ -115,7 +116,7 @@ for _family in (
         [
             (1, {"concentration1": MINUS_ONE, VALUE: LOG}),
             (1, {"concentration0": MINUS_ONE, VALUE: LOG1M}),
-            (1, {("concentration1", "concentration0"): function("lgamma(a + b)", lambda a, b: gammaln(a + b))}),
+            (1, {("concentration1", "concentration0"): function("lgamma(a + b)", lambda a, b: log_gamma(a + b))}),
             (-1, {"concentration1": LOG_GAMMA}),
             (-1, {"concentration0": LOG_GAMMA}),
         ],
@@ -125,7 +126,14 @@ for _family in (
         {"concentration": 1},
         [
             (1, {"concentration": MINUS_ONE, VALUE: LOG}),
-            (1, {"concentration": function("-log beta", lambda a: gammaln(a.sum(-1)) - gammaln(a).sum(-1), reduces=1)}),
+            (
+                1,
+                {
+                    "concentration": function(
+                        "-log beta", lambda a: log_gamma(a.sum(-1)) - log_gamma(a).sum(-1), reduces=1
+                    )
+                },
+            ),
         ],
     ),
     _wishart(dist.Wishart, 1),

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import digamma, gammaln, multigammaln
+from jax.scipy.special import multigammaln
 from numpyro.distributions import constraints
 
 from fedecomp.families.statistics import (
@@ -27,7 +27,7 @@ from fedecomp.families.statistics import (
     power,
     precision_matrix,
 )
-from fedecomp.tensors import inverse_logdet
+from fedecomp.tensors import digamma, inverse_logdet, log_gamma
 
 Arrays = tuple[Any, ...]
 
@@ -104,7 +104,7 @@ class _Dirichlet(Conjugate):
 
     def log_normalizer(self, natural: Arrays) -> Any:
         alpha = natural[0] + 1
-        return gammaln(alpha).sum(-1) - gammaln(alpha.sum(-1))
+        return log_gamma(alpha).sum(-1) - log_gamma(alpha.sum(-1))
 
     def distribution(self, natural: Arrays) -> Any:
         return dist.Dirichlet(natural[0] + 1)
@@ -158,12 +158,12 @@ class _Gamma(Conjugate):
 
     def log_normalizer(self, natural: Arrays) -> Any:
         shape, rate = self._shape_rate(natural)
-        return gammaln(shape) - shape * jnp.log(rate) - math.log(abs(self.exponent))
+        return log_gamma(shape) - shape * jnp.log(rate) - math.log(abs(self.exponent))
 
     def mean(self, natural: Arrays) -> Any:
         shape, rate = self._shape_rate(natural)
         order = 1 / self.exponent
-        exact = jnp.exp(gammaln(shape + order) - gammaln(shape)) * rate**-order
+        exact = jnp.exp(log_gamma(shape + order) - log_gamma(shape)) * rate**-order
         return shape / rate if order == 1 else jnp.where(shape + order > 0, exact, (shape / rate) ** order)
 
     def distribution(self, natural: Arrays) -> Any:

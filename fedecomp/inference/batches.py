@@ -1,7 +1,8 @@
-"""A data set as chunks on the devices, and work spread over them."""
+"""A data set as stacks of chunks on the devices, and work spread over them."""
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -14,6 +15,7 @@ import numpy as np
 
 from fedecomp.data import Dataset
 from fedecomp.errors import DataError
+from fedecomp.inference.kernels import Kernel, Stack
 from fedecomp.inference.layout import Bucket
 from fedecomp.inference.network import PARTLY_MISSING, Network
 from fedecomp.inference.state import Chunk
@@ -21,32 +23,15 @@ from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Result = TypeVar("Result")
 
-# Chunks are kept between passes up to this many bytes; the rest are laid out again on each pass.
+# Stacks are kept between passes up to this many bytes; the rest are laid out again on each pass.
 _KEPT_BYTES = {"cpu": 2**29, "other": 2**33}
+_CACHE_LINE = 64
 _CORES = joblib.cpu_count()
 _POOL = ThreadPoolExecutor(max(_CORES, 8), thread_name_prefix="fedecomp")
 
 
-class Kernel:
-    """A jitted function of a chunk. Threads that meet a new shape together compile it once."""
-
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self._function = jax.jit(function, **options)
-        self._locks: dict[Any, threading.Lock] = {}
-        self._ready: set[Any] = set()
-
-    def __call__(self, chunk: Chunk, *arguments: Any, **static: Any) -> Any:
-        key = (chunk.shape, *chunk.weights, *static.values())
-        if key in self._ready:
-            return self._function(chunk, *arguments, **static)
-        with self._locks.setdefault(key, threading.Lock()):
-            result = self._function(chunk, *arguments, **static)
-            self._ready.add(key)
-        return result
-
-
 class Batches:
-    """Chunks of a data set. Chunk i is always handled by the same worker, so sums are reproducible."""
+    """Stack i is always handled by the same worker, so sums are reproducible."""
 
     def __init__(
         self,
@@ -57,11 +42,12 @@ class Batches:
         keep: bool = False,
     ) -> None:
         self.network, self.data, self.buckets, self.weights = network, data, buckets, weights
-        self.slots = [(b, b.samples[i : i + b.size]) for b in buckets for i in range(0, len(b.samples), b.size)]
         self.devices = jax.local_devices()
         on_cpu = self.devices[0].platform == "cpu"
-        self.workers = min(len(self.slots), max(len(self.devices), _CORES if on_cpu else 1))
-        self._kept: dict[int, Chunk] = {}
+        workers = max(len(self.devices), _CORES if on_cpu else 1)
+        self.slots = [(bucket, samples) for bucket in buckets for samples in bucket.deal(workers)]
+        self.workers = min(len(self.slots), workers)
+        self._kept: dict[int, Stack] = {}
         self._room = _KEPT_BYTES["cpu" if on_cpu else "other"] * keep
         self._stop = threading.Event()
 
@@ -82,27 +68,46 @@ class Batches:
         return weights.sum(), weights @ self.data.sample_lengths()[samples]
 
     def place(self, tree: Any, i: int) -> Any:
-        """Put arrays on the device of chunk or worker i."""
+        """Put arrays on the device of stack or worker i."""
         return (
             tree if len(self.devices) == 1 else jax.device_put(tree, self.devices[i % self.workers % len(self.devices)])
         )
 
-    def chunk(self, i: int) -> Chunk:
+    def stack(self, i: int) -> Stack:
         if i in self._kept:
             return self._kept[i]
-        chunk = self.place(self.on_host(i), i)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(chunk))
+        (bucket, samples), whole = self.slots[i], self.on_host(i)
+        chunks = replace(self.cut(whole, i), shape=(*whole.shape[:-1], (SAMPLE, bucket.size)))
+        stack = self.place(Stack(chunks, np.int32(bucket.chunks(samples))), i)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(stack))
         if size <= self._room:
             self._room -= size
-            chunk = self._kept[i] = jax.device_put(chunk)
-        return chunk
+            stack = self._kept[i] = jax.device_put(stack)
+        return stack
+
+    def cut(self, tree: Any, i: int) -> Any:
+        """Stack arrays whose last axis runs over the samples of `on_host(i)`."""
+        bucket = self.slots[i][0]
+
+        def stacked(array: np.ndarray) -> np.ndarray:
+            chunks = np.moveaxis(array.reshape(*array.shape[:-1], -1, bucket.size), -2, 0)
+            result = _aligned_zeros((bucket.depth, *chunks.shape[1:]), array.dtype)
+            result[: len(chunks)] = chunks
+            return result
+
+        return jax.tree.map(stacked, tree)
+
+    def padded(self, i: int) -> np.ndarray:
+        """The samples of stack i. The last one is repeated, at no weight, to fill its chunk."""
+        bucket, samples = self.slots[i]
+        return samples[np.minimum(np.arange(bucket.chunks(samples) * bucket.size), len(samples) - 1)]
 
     def on_host(self, i: int) -> Chunk:
-        """Short chunks are filled with their last sample, at no weight."""
+        """All of stack i as one wide chunk."""
         (bucket, samples), graph, dtype = self.slots[i], self.network.graph, self.network.dtype
-        padded = samples[np.minimum(np.arange(bucket.size), len(samples) - 1)]
+        padded = self.padded(i)
         block = self.data.block(padded, bucket.lengths, bucket.dense)
-        real = np.arange(bucket.size) < len(samples)
+        real = np.arange(len(padded)) < len(samples)
         weights = {
             SAMPLE: Tensor((real if self.weights is None else real * self.weights[padded]).astype(dtype), (SAMPLE,))
         }
@@ -116,7 +121,7 @@ class Batches:
             name: Tensor(x, (*graph[name].dims, *plate_dims(graph[name].plates))) for name, x in block.values.items()
         }
         present = {name: self._present(name, x, padded) for name, x in block.present.items()}
-        shape = (*((plate_dim(plate), n) for plate, n in sorted(bucket.lengths.items())), (SAMPLE, bucket.size))
+        shape = (*((plate_dim(plate), n) for plate, n in sorted(bucket.lengths.items())), (SAMPLE, len(padded)))
         return Chunk(values, present, weights, shape)
 
     def _present(self, name: str, present: np.ndarray, samples: np.ndarray) -> Tensor:
@@ -134,7 +139,7 @@ class Batches:
         return Tensor(present, (*variable.dims, *plate_dims(variable.plates)))
 
     def share(self, worker: int) -> Any:
-        """The chunks of one worker, until another worker fails or the user interrupts."""
+        """The stacks of one worker, until another worker fails or the user interrupts."""
         return (i for i in range(worker, len(self.slots), self.workers) if not self._stop.is_set())
 
     def in_parallel(self, work: Callable[[int], Result]) -> list[Result]:
@@ -153,16 +158,27 @@ class Batches:
             wait(futures)
             raise
 
-    def total(self, function: Callable[[int, Any], Any], arguments: Any) -> Any:
-        """The sum over chunks i of `function(i, arguments)`."""
+    def total(self, kernel: Kernel, own: Any, *common: Any, results: dict[int, Any] | None = None) -> Any:
+        """What the kernel sums, over all stacks. `own[i]` goes with stack i, and `results[i]` takes its other results."""
 
         def work(worker: int) -> Any:
-            placed, total = self.place(arguments, worker), None
+            placed, total = self.place(common, worker), None
             for i in self.share(worker):
-                total = add_trees([function(i, placed)] + ([] if total is None else [total]))
+                summed, each = kernel(self.stack(i), own[i], None, *placed)
+                total = add_trees([summed] if total is None else [summed, total])
+                if results is not None:
+                    results[i] = each
             return total
 
         return add_trees(self.in_parallel(work))
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """JAX takes an array without copying it if it starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def add_trees(trees: Sequence[Any]) -> Any:

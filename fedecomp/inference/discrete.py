@@ -20,7 +20,18 @@ from fedecomp.inference.energy import Potential, plates_of
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Cliques
 from fedecomp.plan import Step
-from fedecomp.tensors import Tensor, add, contract, is_state, lift, multiply, plate_dims, reciprocal, safe_log
+from fedecomp.tensors import (
+    Tensor,
+    add,
+    canonical,
+    contract,
+    is_state,
+    lift,
+    multiply,
+    plate_dims,
+    reciprocal,
+    safe_log,
+)
 
 # By itemsize, the least scaled normaliser beside which whatever underflowed weighs less than rounding.
 _LEAST = {8: 1e-250, 4: 1e-28}
@@ -88,7 +99,7 @@ class Elimination:
             if any(scope.graph[dim].plates == plates for dim in filter(is_state, total.dims)):
                 self.pool.append(Potential(None, plates, total))
             else:
-                self._require(total.map(lambda z: z > _LEAST[scope.dtype.itemsize]), plates)
+                self._require_range(total, plates)
                 self.send(total.map(safe_log), plates)
         else:
             log = add(map(log_of, bucket))
@@ -106,11 +117,10 @@ class Elimination:
 
         return back
 
-    def _require(self, good: Tensor, plates: tuple[str, ...]) -> None:
-        counted = [w.map(lambda x: x == 0) for w in self.scope.outside(plates, ()) if isinstance(w, Tensor)]
-        for ignored in counted:
-            good = lift(jnp.logical_or, good, ignored)
-        self.checks.append(good.data.all())
+    def _require_range(self, total: Tensor, plates: tuple[str, ...]) -> None:
+        for weight in (w for w in self.scope.outside(plates, ()) if isinstance(w, Tensor)):
+            total = lift(lambda z, w: jnp.where(w == 0, 1, z), total, weight)
+        self.checks.append(total.data.min() > _LEAST[self.scope.dtype.itemsize])
 
     def _parent(self, step: Step) -> list[Tensor]:
         """The separator's marginal. The first step has no step before it, so there any marginal of that will do."""
@@ -174,11 +184,11 @@ class _Chain:
         self.double: tuple[Tensor, ...] = ()
 
     def _arrays(self, emission: Tensor, transition: Tensor, padding: float) -> tuple[Any, Any, Any]:
-        unary = _flat(emission, self.time, self.now, self.batch)
+        unary = _flat(emission, self.now, self.time, self.batch)
         groups = [self.before, self.now]
         if set(transition.dims) - {*self.before, *self.now}:
             groups = [self.time] * (self.variable.time in transition.dims) + groups + [self.batch]
-        unary = unary if self.valid is None else jnp.where(self.valid[:, None], unary, padding)
+        unary = unary if self.valid is None else jnp.where(self.valid, unary, padding)
         return unary, _flat(transition, *groups), self.valid
 
     def scaled(
@@ -188,7 +198,7 @@ class _Chain:
         transition = multiply([one, *(tensor for tensor, _ in pairs)])
         arrays = self._arrays(multiply([one, *(tensor for tensor, _ in unary)]), transition, 1)
         *messages, total, good = recursions.scaled(*arrays)
-        alpha, beta, emission = (_named(x, self.time, self.now, self.batch) for x in (*messages, arrays[0]))
+        alpha, beta, emission = (_named(x, self.now, self.time, self.batch) for x in (*messages, arrays[0]))
         log_z = _named(safe_log(total), self.time, self.batch)
 
         def earlier(tensor: Tensor) -> Tensor:
@@ -211,8 +221,8 @@ class _Chain:
         zero = Tensor(np.zeros((), self.scope.dtype))
         arrays = self._arrays(add([zero, *map(log_of, unary)]), add([zero, *map(log_of, pairs)]), 0)
         posterior, conditional, log_z = recursions.logarithmic(*arrays, best)
-        self.single = (_named(posterior, self.time, self.now, self.batch),)
-        earlier = _named(posterior, self.time, self.before, self.batch).previous(self.variable.time)
+        self.single = (_named(posterior, self.now, self.time, self.batch),)
+        earlier = _named(posterior, self.before, self.time, self.batch).previous(self.variable.time)
         self.double = (earlier, _named(conditional, self.time, self.before, self.now, self.batch))
         self._split_entropy()
         return _named(log_z, self.time, self.batch)
@@ -239,4 +249,6 @@ def _flat(tensor: Tensor, *groups: dict[str, int]) -> Any:
 
 def _named(array: Any, *groups: dict[str, int]) -> Tensor:
     sizes = {dim: size for group in groups for dim, size in group.items()}
-    return Tensor(array.reshape(list(sizes.values())), tuple(sizes))
+    return Tensor(array.reshape(list(sizes.values())), tuple(sizes)).expand(
+        {dim: sizes[dim] for dim in canonical(sizes)}
+    )

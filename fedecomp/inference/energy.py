@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -122,7 +122,19 @@ def potentials(
         if moved:
             log = to_previous_step(scope, log, factor.variable).rename(moved)
         found.append(Potential(log, plates, None if weights or moved else _looked_up(scope, term, free), pair))
-    return found
+    return _merged(found)
+
+
+def _merged(found: Sequence[Potential]) -> list[Potential]:
+    """Add up the potentials that have the same dimensions."""
+    groups: dict[object, list[Potential]] = {}
+    for potential in found:
+        assert potential.log is not None
+        groups.setdefault((frozenset(potential.log.dims), potential.plates, potential.pair), []).append(potential)
+    return [
+        group[0] if len(group) == 1 else replace(group[0], log=add(p.log for p in group if p.log), scaled=None)
+        for group in groups.values()
+    ]
 
 
 def _looked_up(scope: Scope, term: Term, free: Collection[str]) -> Tensor | None:

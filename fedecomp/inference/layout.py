@@ -16,26 +16,44 @@ from fedecomp.inference.network import PARTLY_MISSING, Network
 from fedecomp.inference.nodes import node_weights
 
 # All in cells: numbers that a sweep holds at once.
-_CHUNK = {"cpu": 2**18, "other": 2**26}
+_CHUNK = {"cpu": 2**16, "other": 2**26}
+_STACK = 2**20
 _LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
 _FREE_PADDING = 2**19
 # Small data sets are padded to this many cells, so that they all have one shape.
-_SMALLEST_CHUNK = 2**18
-# A scan is vectorised across samples, so a chunk of chains holds this many even if it outgrows the cache.
-_LANES = 16
+_SMALLEST_CHUNK = 2**17
+# The samples that a chunk holds even if that outgrows the cache, and the cells at which that stops. A scan pays
+# for every step, so it wants about _STEP cells in each.
+_LANES = (32, 2**18)
+_STEP, _CHAIN = 512, 2**21
+_FEWEST_LANES = 16
 _DENSE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Samples that are padded to the same `lengths`, and go `size` to a chunk. `exact` plates have no padding."""
+    """Samples that are padded to the same `lengths`. `exact` plates have no padding.
+
+    A chunk holds `size` samples, and a stack up to `depth` chunks.
+    """
 
     samples: np.ndarray
     lengths: Mapping[str, int]
     exact: frozenset[str]
     dense: bool
     size: int
+    depth: int
+
+    def chunks(self, samples: np.ndarray) -> int:
+        return -(-len(samples) // self.size)
+
+    def deal(self, workers: int) -> list[np.ndarray]:
+        """The samples of each stack, in equal shares for the workers."""
+        chunks = self.chunks(self.samples)
+        stacks = min(chunks, workers * -(-chunks // (workers * self.depth)))
+        ends = np.arange(1, stacks) * chunks // max(stacks, 1) * self.size
+        return np.split(self.samples, ends) if chunks else []
 
 
 def _widths(network: Network, dense: bool) -> dict[tuple[str, ...], float]:
@@ -124,7 +142,14 @@ def plan_buckets(
 
     alike = _by_length(ragged, len(data))
     _merged(alike, cells)
-    chains = any(step.chain for block in network.blocks.values() for step in block.steps)
+    chains = [step.cost**0.5 for block in network.blocks.values() for step in block.steps if step.chain]
+    lanes = (
+        (max(_FEWEST_LANES, min(64, _ladder(_STEP / max(chains), 2))), _CHAIN)
+        if chains
+        else (1, 1)
+        if bags and not dense
+        else _LANES
+    )
     buckets = []
     for samples, tight in alike:
         if cells(tight) > _LARGEST_SAMPLE:
@@ -137,16 +162,18 @@ def plan_buckets(
         exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
         exact |= {plate for plate, length in graph.plates.items() if length}
         lengths = rounded or tight
-        size = _chunk_size(cells(lengths), len(samples) / groups, chains) if len(samples) > 1 else 1
-        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size))
+        size = _chunk_size(cells(lengths), len(samples) / groups, *lanes) if len(samples) > 1 else 1
+        depth = max(1, min(int(_STACK / cells(lengths) / size), 32)) if len(samples) > 1 else 1
+        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth))
     return buckets
 
 
-def _chunk_size(cells: float, samples: float, chains: bool) -> int:
+def _chunk_size(cells: float, samples: float, lanes: int, most: float) -> int:
+    """As many samples as fit the cache. Loops are vectorised across `lanes` of them, or else within a single one."""
+
     def fitting(budget: float) -> int:
         return 1 << max(0, int(math.log2(budget / cells)))
 
-    size = fitting(_CHUNK.get(jax.default_backend(), _CHUNK["other"]))
-    if chains:
-        size = max(size, min(_LANES, fitting(2**23)))
-    return min(size, max(_ladder(samples, 2), min(fitting(_SMALLEST_CHUNK), 4096)))
+    size = max(fitting(_CHUNK.get(jax.default_backend(), _CHUNK["other"])), min(lanes, fitting(most)))
+    size = min(size, max(_ladder(samples, 2), min(fitting(_SMALLEST_CHUNK), 4096)))
+    return size if size >= min(lanes, _FEWEST_LANES) else 1

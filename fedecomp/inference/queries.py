@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.errors import NumericalError
-from fedecomp.inference.batches import Batches, Kernel
+from fedecomp.inference.batches import Batches
 from fedecomp.inference.energy import expected_log_density
+from fedecomp.inference.kernels import Kernel, Stack
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Chunk, Shared
@@ -39,11 +40,16 @@ def is_sound(energy: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _kernel(network: Network, reader: Reader | None) -> Kernel:
-    def query(chunk: Chunk, shared: Shared, tables: Tables, sweeps: Any, tolerance: Any, mode: str) -> Any:
+    def query(chunk: Chunk, tolerance: Any, shared: Shared, tables: Tables, sweeps: Any, mode: str) -> Any:
         scope, result = infer(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance)
-        return result.exact, result.energy, reader and reader(network, scope)
+        return None, (~result.exact, result.energy, reader and reader(network, scope))
 
-    return Kernel(query, static_argnames="mode")
+    return Kernel(query, ["mode"])
+
+
+def _rows(tree: Any, count: int) -> Any:
+    """From (chunks, samples, ...) to the first `count` samples."""
+    return jax.tree.map(lambda x: np.asarray(x).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count], tree)
 
 
 def run_query(
@@ -54,7 +60,7 @@ def run_query(
     receive: Callable[[int, np.ndarray, np.ndarray, Any], None],
     during: str = "",
 ) -> None:
-    """For each chunk and each set of parameters, call `receive(which set, samples, free energies, reader's result)`.
+    """For each stack and each set of parameters, call `receive(which set, samples, free energies, reader's result)`.
 
     The reader's arrays have the samples first.
     """
@@ -63,16 +69,16 @@ def run_query(
     def work(worker: int) -> None:
         placed = batches.place(parameters, worker)
         for i in batches.share(worker):
-            chunk, (bucket, samples) = batches.chunk(i), batches.slots[i]
-            chunk = jax.device_put(chunk) if len(parameters) > 1 else chunk
-            tolerance = np.resize(accuracy.tolerance * lengths[samples], bucket.size)
+            stack, samples = batches.stack(i), batches.slots[i][1]
+            stack = jax.device_put(stack) if len(parameters) > 1 else stack
+            tolerance = batches.cut(accuracy.tolerance * lengths[batches.padded(i)], i)
             for which, numbers in enumerate(placed):
-                exact, *results = kernel(chunk, *numbers, accuracy.sweeps, tolerance, mode="fast")
-                if not exact:
-                    results = kernel(chunk, *numbers, accuracy.sweeps, tolerance, mode="safe")[1:]
-                energy, read = jax.tree.map(lambda x, count=len(samples): np.asarray(x)[:count], results)
+                inexact, *results = kernel(stack, tolerance, None, *numbers, accuracy.sweeps, mode="fast")[1]
+                if np.asarray(inexact).any():
+                    results = list(kernel(stack, tolerance, None, *numbers, accuracy.sweeps, mode="safe")[1][1:])
+                energy, read = _rows(results, len(samples))
                 if not is_sound(energy).all():
-                    _explain_failure(batches.network, chunk, numbers, samples, energy, during)
+                    _explain_failure(batches.network, stack, tolerance, numbers, samples, energy, during)
                 receive(which, samples, energy, read)
 
     batches.in_parallel(work)
@@ -84,12 +90,10 @@ def _by_factor(network: Network, scope: Scope) -> Any:
 
 
 def _explain_failure(
-    network: Network, chunk: Chunk, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
+    network: Network, stack: Stack, tolerance: Any, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
 ) -> None:
     row = int(np.argmin(is_sound(energy)))
-    terms = np.asarray(
-        _kernel(network, _by_factor)(chunk, *numbers, 1, np.zeros(dict(chunk.shape)[SAMPLE]), mode="safe")[2]
-    )[row]
+    terms = _rows(_kernel(network, _by_factor)(stack, tolerance, None, *numbers, 1, mode="safe")[1][2], row + 1)[row]
     factors = [factor for factor in network.densities if not factor.variable.shared]
     # A NaN spreads through Q to every factor, and it most often starts at an observation.
     culprits = [f for f, term in zip(factors, terms, strict=True) if not is_sound(term)] or factors

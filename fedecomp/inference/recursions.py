@@ -5,6 +5,7 @@ A transition is (S, S), (S, S, B) or (T, S, S, B), indexed [previous, next]; the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedecomp.tensors import materialised
+
 # By itemsize: what is added to each transition, the least normaliser, and the greatest backward message. Within
 # these, the paths that the floor adds and those that underflow loses both weigh less than rounding.
-_RANGES = {8: (1e-200, 1e-100, 1e180), 4: (1e-22, 1e-14, 1e14)}
+_RANGES = {8: (1e-210, 1e-90, 1e100), 4: (1e-27, 1e-10, 1e10)}
+
+# Few long chains are cut into segments of at least this length, until this many run side by side.
+_SEGMENT = 512
+_LANES = {"cpu": 64, "other": 16384}
+_BURN_IN = 64
 
 
 def _push(matrix: Any, vector: Any) -> Any:
@@ -26,39 +34,121 @@ def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any,
     """The recursion on scaled probabilities.
 
     Args:
-        emission: (T, S, B), at most 1, and 1 in padding.
+        emission: (S, T, B), at most 1, and 1 in padding.
         valid: (T, B), false in padding.
 
     Returns:
-        alpha and beta, (T, S, B), whose product is the posterior; each step's normaliser, (T, B); and whether
+        alpha and beta, (S, T, B), whose product is the posterior; each step's normaliser, (T, B); and whether
         everything stayed in range, so that the result is exact.
     """
     floor, least, greatest = _RANGES[emission.dtype.itemsize]
-    transition = transition + floor
-    varying = transition if transition.ndim == 4 else None
-    flipped = None if transition.ndim == 4 else transition.swapaxes(0, 1)
+    transition, (_, steps, batch) = transition + floor, emission.shape
+    segments = min(steps // _SEGMENT, _LANES.get(jax.default_backend(), _LANES["other"]) // batch)
+    if segments >= 4 and transition.ndim == 2:
+        alpha, beta, total = _in_segments(emission, transition, valid, segments)
+    else:
+        ones = jnp.ones_like(emission[:, 0])
+        alpha, total = _forward(transition, emission, ones)[1]
+        beta = _backward(transition, emission, total, valid, ones)[1]
+    return alpha, beta, total, (beta.max() < greatest) & (total.min() > least)
 
-    def forward(predicted: Any, step: Any) -> Any:
-        joint = predicted * step[0]
+
+def _at(array: Any, t: Any, axis: int = -2) -> Any:
+    return lax.dynamic_index_in_dim(array, t, axis % array.ndim, False, allow_negative_indices=False)
+
+
+def _put(array: Any, t: Any, value: Any) -> Any:
+    return lax.dynamic_update_index_in_dim(array, value, t, array.ndim - 2, allow_negative_indices=False)
+
+
+def _forward(transition: Any, emission: Any, predicted: Any) -> Any:
+    """Returns the prediction for the step after the last, and each step's alpha and normaliser."""
+    varying = transition.ndim == 4
+    flipped = jnp.roll(transition, -1, 0).swapaxes(1, 2) if varying else materialised(transition.swapaxes(0, 1))
+
+    def step(t: Any, state: Any) -> Any:
+        predicted, (alphas, totals) = state
+        joint = predicted * _at(emission, t)
         total = joint.sum(0)
         alpha = joint * (1 / total)
-        return _push(flipped if step[1] is None else step[1].swapaxes(0, 1), alpha), (alpha, total)
+        return _push(_at(flipped, t, 0) if varying else flipped, alpha), (
+            _put(alphas, t, alpha),
+            _put(totals, t, total),
+        )
 
-    def backward(beta: Any, step: Any) -> Any:
-        earlier = _push(transition if step[1] is None else step[1], step[0] * beta * step[2])
-        return (earlier if step[3] is None else jnp.where(step[3], earlier, 1)), beta
+    return lax.fori_loop(
+        0, emission.shape[1], step, (predicted, (jnp.zeros_like(emission), jnp.zeros_like(emission[0])))
+    )
 
-    ones = jnp.ones_like(emission[0])
-    alpha, total = lax.scan(forward, ones, (emission, None if varying is None else jnp.roll(varying, -1, 0)))[1]
-    beta = lax.scan(backward, ones, (emission, varying, 1 / total, valid), reverse=True)[1]
-    return alpha, beta, total, ((beta.max(1) < greatest * total) & (total > least)).all()
+
+def _backward(transition: Any, emission: Any, total: Any, valid: Any | None, beta: Any) -> Any:
+    """Returns beta for the step before the first, and each step's beta."""
+    steps, scale = emission.shape[1], 1 / total
+
+    def step(i: Any, state: Any) -> Any:
+        t, (beta, betas) = steps - 1 - i, state
+        earlier = _push(
+            _at(transition, t, 0) if transition.ndim == 4 else transition, _at(emission, t) * beta * _at(scale, t)
+        )
+        return (earlier if valid is None else jnp.where(_at(valid, t), earlier, 1)), _put(betas, t, beta)
+
+    return lax.fori_loop(0, steps, step, (beta, jnp.ones_like(emission)))
+
+
+def _settle(run: Callable[[Any], Any], hand_on: Callable[[Any], Any], guess: Any, rounds: int) -> Any:
+    """Run all segments until each starts from what its neighbour ends with.
+
+    Each round makes one more segment exact. A chain that forgets its past within the burn-in needs a single round.
+    """
+    tolerance = 64 * jnp.finfo(guess.dtype).eps
+
+    def again(state: Any) -> Any:
+        end, results = run(state[1])
+        start = hand_on(end)
+        return state[0] + 1, start, (jnp.abs(start - state[1]) > tolerance * start).any(), results
+
+    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, guess)[1])
+    return lax.while_loop(lambda state: state[2] & (state[0] < rounds), again, (0, guess, True, results))[3]
+
+
+def _in_segments(emission: Any, transition: Any, valid: Any | None, segments: int) -> tuple[Any, Any, Any]:
+    """The same recursion, parallel in time: a long chain's segments are run side by side like separate chains."""
+    _, steps, batch = emission.shape
+    length = -(-steps // segments)
+
+    def cut(x: Any, fill: Any) -> Any:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, segments * length - steps), (0, 0)], constant_values=fill)
+        return x.reshape(*x.shape[:-2], segments, length, batch).swapaxes(-2, -3).reshape(*x.shape[:-2], length, -1)
+
+    def join(x: Any) -> Any:
+        joined = x.reshape(*x.shape[:-1], segments, batch).swapaxes(-2, -3).reshape(*x.shape[:-2], -1, batch)
+        return joined[..., :steps, :]
+
+    emission, valid = cut(emission, 1), cut(jnp.ones((steps, batch), bool) if valid is None else valid, False)
+    ones = jnp.ones_like(emission[:, 0])
+
+    def to_next(end: Any) -> Any:
+        return jnp.concatenate([ones[:, :batch], end[:, :-batch]], 1)
+
+    guess = to_next(_forward(transition, emission[:, -_BURN_IN:], ones)[0])
+    alpha, total = _settle(lambda start: _forward(transition, emission, start), to_next, guess, segments)
+
+    def to_previous(end: Any) -> Any:
+        """Rescaled so that the posterior sums to 1, since the recursion never forgets the scale of its start."""
+        beta = jnp.concatenate([end[:, batch:], ones[:, :batch]], 1)
+        return beta / (alpha[:, -1] * beta).sum(0)
+
+    guess = to_previous(_backward(transition, emission[:, :_BURN_IN], total[:_BURN_IN], valid[:_BURN_IN], ones)[0])
+    beta = _settle(lambda start: _backward(transition, emission, total, valid, start), to_previous, guess, segments)
+    return join(alpha), join(beta), join(total)
 
 
 def logarithmic(emission: Any, transition: Any, valid: Any | None, best: bool) -> tuple[Any, Any, Any]:
     """The recursion on logarithms, exact at any range. With `best`, Q is all on the most probable path (Viterbi).
 
-    Returns the posterior (T, S, B), q(next | previous) as (T, S, S, B), and each step's share of log Z, (T, B).
+    Returns the posterior (S, T, B), q(next | previous) as (T, S, S, B), and each step's share of log Z, (T, B).
     """
+    emission = emission.swapaxes(0, 1)
     steps, states, batch = emission.shape
     transition = jnp.broadcast_to(
         transition[..., None] if transition.ndim == 2 else transition, (steps, states, states, batch)
@@ -76,7 +166,7 @@ def logarithmic(emission: Any, transition: Any, valid: Any | None, best: bool) -
     conditional, log_z = lax.scan(backward, jnp.zeros_like(emission[0]), (emission, transition, linked), reverse=True)[
         1
     ]
-    return lax.scan(forward, jnp.full_like(emission[0], 1 / states), conditional)[1], conditional, log_z
+    return lax.scan(forward, jnp.full_like(emission[0], 1 / states), conditional)[1].swapaxes(0, 1), conditional, log_z
 
 
 def normalise(log: Any, axis: int, best: bool) -> tuple[Any, Any]:

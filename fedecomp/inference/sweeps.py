@@ -207,8 +207,8 @@ def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any
                 return Tensor(jnp.where(Tensor(active, (SAMPLE,)).array(new.dims), new.data, old.data), new.dims)
 
             updated = jax.tree.map(choose, updated, beliefs, is_leaf=lambda x: isinstance(x, Tensor))
-            active &= last - result.energy > tolerance
-        return done + 1, updated, result.energy, active, exact & result.exact
+            last, active = result.energy, active & (last - result.energy > tolerance)
+        return done + 1, updated, last, active, exact & result.exact
 
     samples = scope.sizes[SAMPLE]
     state = 0, carried(network, scope), jnp.full(samples, np.inf), jnp.ones(samples, bool), True

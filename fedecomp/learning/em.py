@@ -14,6 +14,7 @@ from tqdm import tqdm
 from fedecomp.data import Dataset
 from fedecomp.errors import NumericalError
 from fedecomp.inference.batches import Batches
+from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.network import Tables
 from fedecomp.inference.queries import Accuracy, is_sound, run_query
 from fedecomp.inference.state import Shared
@@ -48,7 +49,7 @@ class Run:
 
 @functools.lru_cache(maxsize=64)
 def _scaler(plan: Plan) -> Any:
-    return jax.jit(functools.partial(typical.from_data, plan))
+    return light_jit(functools.partial(typical.from_data, plan))
 
 
 def data_scales(plan: Plan, data: Dataset, weights: np.ndarray | None) -> Scales:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.inference.batches import Batches, Kernel, add_trees
+from fedecomp.inference.batches import Batches, add_trees
 from fedecomp.inference.energy import statistic
+from fedecomp.inference.kernels import Kernel
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
-from fedecomp.tensors import SAMPLE, Tensor, add
+from fedecomp.tensors import SAMPLE, Tensor
 
 # The covariance around a seeded Gaussian latent, which keeps the noise that is fitted to it off zero.
 _SEED_VARIANCE = 0.1
-# A chunk whose scaled probabilities left their range stays on logarithms for this many passes.
+# A stack whose scaled probabilities left their range stays on logarithms for this many passes.
 _SAFE_PASSES = 8
 
 
@@ -31,14 +33,14 @@ class Totals(NamedTuple):
 class _Kernels:
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.begin = Kernel(self._begin)
-        self.step = Kernel(self._step, static_argnames=("mode", "repeated"), donate_argnames="totals")
-        self.seed = Kernel(self._seed)
+        self.begin = Kernel(self._begin, light=True)
+        self.step = Kernel(self._step, ("mode", "repeated"))
+        self.seed = Kernel(self._seed, light=True)
 
-    def _begin(self, chunk: Chunk, shared: Shared, tables: Tables) -> Beliefs:
+    def _begin(self, chunk: Chunk, _: None, shared: Shared, tables: Tables) -> tuple[None, Beliefs]:
         scope = self.network.scope(shared, tables, chunk)
         start(self.network, scope)
-        return carried(self.network, scope)
+        return None, carried(self.network, scope)
 
     def _statistics(self, scope: Scope) -> list[Tensor]:
         return [statistic(scope, term, term.table(scope)) for term in self.network.counted]
@@ -49,10 +51,9 @@ class _Kernels:
     def _step(
         self,
         chunk: Chunk,
+        beliefs: Beliefs | None,
         shared: Shared,
         tables: Tables,
-        beliefs: Beliefs | None,
-        totals: Totals,
         sweeps: Any,
         mode: str,
         repeated: bool,
@@ -65,11 +66,10 @@ class _Kernels:
             scope, exact = repeat(network, scope, mode, sweeps - 1)
         result = sweep(network, scope, mode)
         weights = chunk.weights[SAMPLE].data
-        energy = totals.energy + jax.numpy.where(weights > 0, weights * result.energy, 0).sum()
-        statistics = [add(pair) for pair in zip(totals.statistics, self._statistics(scope), strict=True)]
-        return Totals(statistics, energy), beliefs and carried(network, scope), self._held(scope), exact & result.exact
+        totals = Totals(self._statistics(scope), jnp.where(weights > 0, weights * result.energy, 0).sum())
+        return totals, (beliefs and carried(network, scope), self._held(scope), ~(exact & result.exact))
 
-    def _seed(self, chunk: Chunk, shared: Shared, tables: Tables, seeds: dict[str, Tensor]) -> Any:
+    def _seed(self, chunk: Chunk, seeds: dict[str, Tensor], shared: Shared, tables: Tables) -> Any:
         """Statistics with the seeded latents held, and the other continuous ones fitted to them."""
         network = self.network
         scope = network.scope(shared, tables, chunk)
@@ -105,17 +105,17 @@ class Expectation:
         return Totals(zeros, np.zeros(()))
 
     def _share(self, worker: int, shared: Shared, tables: Tables) -> Totals:
-        """Chunks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""
+        """Stacks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""
         batches, kernels, results = self.batches, self.kernels, {}
-        totals = batches.place(self._zeros(tables), worker)
+        totals = batches.place(jax.device_put(self._zeros(tables)), worker)
         for i in batches.share(worker):
-            chunk = batches.chunk(i)
+            stack = batches.stack(i)
             if self.network.iterative and i not in self.beliefs:
-                self.beliefs[i] = kernels.begin(chunk, shared, tables)
+                self.beliefs[i] = kernels.begin(stack, None, None, shared, tables)[1]
             mode = "safe" if self._safe_until.get(i, 0) > self._passes else "fast"
-            arguments = shared, tables, self.beliefs.get(i), totals, self.sweeps
-            totals, *results[i] = kernels.step(chunk, *arguments, mode=mode, repeated=self.sweeps > 1)
-        if inexact := [i for i, (_, _, exact) in results.items() if not exact]:
+            arguments = self.beliefs.get(i), totals, shared, tables, self.sweeps
+            totals, results[i] = kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)
+        if inexact := [i for i, (_, _, flags) in results.items() if np.asarray(flags).any()]:
             self._safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
             return self._share(worker, shared, tables)
         self.beliefs.update({i: beliefs for i, (beliefs, _, _) in results.items() if beliefs})
@@ -127,11 +127,9 @@ class Expectation:
         return add_trees(self.batches.in_parallel(lambda w: self._share(w, *self.batches.place((shared, tables), w))))
 
     def run_seeded(self, shared: Shared, tables: Tables, seeds: Sequence[dict[str, Tensor]]) -> list[Tensor]:
-        def one(i: int, parameters: Any) -> list[Tensor]:
-            statistics, self._held[i] = self.kernels.seed(self.batches.chunk(i), *parameters, seeds[i])
-            return statistics
+        stacked = [self.batches.cut(found, i) for i, found in enumerate(seeds)]
+        return self.batches.total(self.kernels.seed, stacked, shared, tables, results=self._held)
 
-        return self.batches.total(one, (shared, tables))
-
-    def revisit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        return self.batches.total(lambda i, placed: function(self.batches.chunk(i), self._held[i], *placed), arguments)
+    def revisit(self, kernel: Kernel, *common: Any) -> Any:
+        """Sum a function of each chunk and its Q, as the last pass left it."""
+        return self.batches.total(kernel, self._held, *common)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from fedecomp.inference.energy import batch_ones, expected_log_density
+from fedecomp.inference.kernels import Kernel, light_jit
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
@@ -25,8 +26,8 @@ from fedecomp.tensors import SAMPLE, Tensor, contract
 # Evaluations in each M-step of a parameter without a closed form: on statistics, and in passes over the data.
 _TRIES, _PASSES = 30, 10
 
-# Sums `function(chunk, beliefs, *arguments)` over all chunks, with Q as the last E-step left it.
-Revisit = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+# Called with a kernel and its common arguments, sums it over all chunks with Q as the last E-step left it.
+Revisit = Callable[..., Any]
 
 
 class Maximised(NamedTuple):
@@ -65,8 +66,8 @@ class Maximiser:
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
         self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
         self.free = [name for names in self.updates for name in names]
-        self.at = jax.jit(self._at)
-        self._fused, self._close = jax.jit(self._step), jax.jit(self._finish, inline=True)
+        self.at = light_jit(self._at)
+        self._fused, self._close = light_jit(self._step), jax.jit(self._finish, inline=True)
         self._probes: dict[Any, Callable[..., Any]] = {}
 
     def direct(self, names: Sequence[str]) -> list[Any]:
@@ -112,13 +113,20 @@ class Maximiser:
         terms = [term for density in self.direct(names) for term in density.learning]
         return expected_log_density(scope, terms, (), extra=scope.weights([SAMPLE])).data.astype(np.float64)
 
-    def compiled_probe(self, probe: Callable[..., Any], names: Sequence[str], part: str) -> Callable[..., Any]:
-        energy, count = (self.summarised, 2) if part == "statistics" else (self._revisited, 3)
+    def on_statistics(self, probe: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+        def run(statistics: Sequence[Tensor], smoothing: Smoothing, *arguments: Any) -> Any:
+            return probe(functools.partial(self.summarised, names, statistics, smoothing), *arguments)
 
-        def run(*arguments: Any) -> Any:
-            return probe(functools.partial(energy, names, *arguments[:count]), *arguments[count:])  # type: ignore[arg-type]
+        return self._compiled(("statistics", probe), lambda: jax.jit(run, inline=True))
 
-        return self._probes.setdefault((probe, part), jax.jit(run, inline=True))
+    def on_data(self, probe: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+        def run(chunk: Chunk, beliefs: Beliefs, before: Shared, *arguments: Any) -> Any:
+            return probe(functools.partial(self._revisited, names, chunk, beliefs, before), *arguments), None
+
+        return self._compiled(("data", probe), lambda: Kernel(run))
+
+    def _compiled(self, key: Any, build: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        return self._probes.get(key) or self._probes.setdefault(key, build())
 
     def _finish(self, shared: Shared, posteriors: dict[str, Uncertainty], smoothing: Smoothing) -> Maximised:
         energy = sum(posterior.entropy for posterior in posteriors.values()) - self._priors(
@@ -147,7 +155,7 @@ class Maximiser:
         def run(shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing) -> Updated:
             return self.updates[names](_Objective(self, names, statistics, smoothing, shared, None), shared)
 
-        return self._probes.setdefault(names, jax.jit(run))
+        return self._compiled(names, lambda: light_jit(run))
 
     def step(self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit) -> Maximised:
         """One compiled call, unless some rule has to go back to the data."""
@@ -165,12 +173,10 @@ class _Objective(NamedTuple):
     revisit: Revisit | None
 
     def measure(self, probe: Callable[..., Any], *arguments: Any) -> Any:
-        total = self.maximiser.compiled_probe(probe, self.names, "statistics")(
-            self.statistics, self.smoothing, *arguments
-        )
+        total = self.maximiser.on_statistics(probe, self.names)(self.statistics, self.smoothing, *arguments)
         if self.revisit is None:
             return total
-        rest = self.revisit(self.maximiser.compiled_probe(probe, self.names, "data"), (self.before, *arguments))
+        rest = self.revisit(self.maximiser.on_data(probe, self.names), self.before, *arguments)
         return jax.tree.map(lambda a, b: np.asarray(a) + b, total, rest)
 
     def loop(self, proceed: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:

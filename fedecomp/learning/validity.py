@@ -6,12 +6,12 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Factor, Graph, form_of
+from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
@@ -74,7 +74,7 @@ def _checker(plan: Plan) -> tuple[list[tuple[Factor, str]], Any]:
         cases = ((factor.arguments[argument], factor.constraints[argument]) for factor, argument in doubtful)
         return [scope.evaluate(link, (), (), lambda run, ok=ok: _holds(ok, run())).data.all() for link, ok in cases]  # type: ignore[misc]
 
-    return doubtful, jax.jit(check)
+    return doubtful, light_jit(check)
 
 
 def _holds(constraint: Any, value: Any) -> Any:

@@ -15,7 +15,7 @@ from fedecomp.tensors.named import (
     plate_dims,
     sizes_of,
 )
-from fedecomp.tensors.numerics import LOG_ZERO, inverse_logdet, reciprocal, safe_log
+from fedecomp.tensors.numerics import LOG_ZERO, digamma, inverse_logdet, log_gamma, materialised, reciprocal, safe_log
 
 __all__ = [
     "LOG_ZERO",
@@ -27,12 +27,15 @@ __all__ = [
     "add",
     "canonical",
     "contract",
+    "digamma",
     "gather",
     "inverse_logdet",
     "is_axis",
     "is_plate",
     "is_state",
     "lift",
+    "log_gamma",
+    "materialised",
     "multiply",
     "plate_dim",
     "plate_dims",

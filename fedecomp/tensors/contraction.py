@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors.named import Tensor, canonical, is_plate, lift, multiply, sizes_of
+from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, lift, multiply, sizes_of
+from fedecomp.tensors.numerics import materialised
+from fedecomp.tensors.paths import cheapest_path
 
 # Up to this many cells, a matrix product with one-hot rows beats a gather or a scatter.
 _ONE_HOT_CELLS = 64
@@ -102,22 +104,19 @@ def _scatter(tensor: Tensor, codes: Mapping[str, Tensor], sizes: Mapping[str, in
 
 
 def _reduce(tensors: Sequence[Tensor], keep: set[str]) -> Tensor:
-    """Contract greedily: always the pair whose arithmetic and result are smallest."""
-    sizes = sizes_of(tensors)
+    pending = dict(enumerate(tensors))
 
     def needed(*without: int) -> set[str]:
-        return keep.union(*(t.dims for i, t in enumerate(tensors) if i not in without))
+        return keep.union(*(t.dims for i, t in pending.items() if i not in without))
 
-    def cost(pair: tuple[int, int]) -> int:
-        dims = {*tensors[pair[0]].dims, *tensors[pair[1]].dims}
-        return math.prod(sizes[d] for d in dims) + 8 * math.prod(sizes[d] for d in dims & needed(*pair))
-
-    tensors = [t.sum(set(t.dims) - needed(i)) for i, t in enumerate(tensors)]
-    while len(tensors) > 1:
-        i, j = min(itertools.combinations(range(len(tensors)), 2), key=cost)
-        product = _pair(tensors[i], tensors[j], needed(i, j))
-        tensors = [t for k, t in enumerate(tensors) if k not in (i, j)] + [product]
-    return tensors[0]
+    pending = {i: tensor.sum(set(tensor.dims) - needed(i)) for i, tensor in pending.items()}
+    sizes = sizes_of(pending.values())
+    path = cheapest_path(
+        tuple(frozenset(t.dims) for t in pending.values()), frozenset(keep & set(sizes)), tuple(sizes.items())
+    )
+    for position, (i, j) in enumerate(path, len(tensors)):
+        pending[position] = _pair(pending.pop(i), pending.pop(j), needed())
+    return pending.popitem()[1]
 
 
 def _pair(a: Tensor, b: Tensor, keep: set[str]) -> Tensor:
@@ -125,18 +124,39 @@ def _pair(a: Tensor, b: Tensor, keep: set[str]) -> Tensor:
         a, b = b, a
     summed = [d for d in a.dims if d in b.dims and d not in keep]
     batch = [d for d in a.dims if d in b.dims and d in keep]
-    if not summed or not _suits_dot(a, b, batch, summed):
+    if math.prod(a.sizes[d] for d in summed) == 1 or not _suits_dot(a, b, batch, summed):
+        if len(summed) == 1 and a.sizes[summed[0]] <= UNROLLED:
+            return add(multiply([a.at(summed[0], i), b.at(summed[0], i)]) for i in range(a.sizes[summed[0]]))
         return multiply([a, b]).sum(summed)
-    if not any(is_plate(d) for d in b.dims if d not in a.dims):
-        a, b = b, a
-    numbers = [tuple([t.dims.index(d) for d in dims] for t in (a, b)) for dims in (summed, batch)]
-    data = lax.dot_general(a.data, b.data, tuple(numbers), precision="highest")  # type: ignore[arg-type]
-    return Tensor(data, (*batch, *(d for t in (a, b) for d in t.dims if d not in summed + batch)))
+    rows, columns = ([d for d in t.dims if d not in summed + batch] for t in (a, b))
+    sizes = a.sizes | b.sizes
+
+    def ends_summed(tensor: Tensor) -> bool:
+        return [d for d in tensor.dims if sizes[d] > 1][-1] in summed
+
+    # The larger operand is never transposed: it goes left if its rows are what is summed, and else right.
+    if not ends_summed(a):
+        a, b, rows, columns = b, a, columns, rows
+
+    batched = math.prod(sizes[d] for d in batch) > 1
+
+    def matrix(tensor: Tensor, *groups: Sequence[str]) -> Any:
+        dims = [*batch, *(d for group in groups for d in group)]
+        shape = [math.prod(sizes[d] for d in group) for group in (*[batch] * batched, *groups)]
+        data = lax.reshape(tensor.array(dims), shape)
+        return data if ends_summed(tensor) or tensor is b else materialised(data)
+
+    across = ends_summed(b)
+    left, right = matrix(a, rows, summed), matrix(b, *((columns, summed) if across else (summed, columns)))
+    lead = list(range(left.ndim - 2))
+    data = lax.dot_general(left, right, (([len(lead) + 1], [len(lead) + across]), (lead, lead)), precision="highest")
+    dims = (*batch, *rows, *columns) if batched else (*rows, *columns, *batch)
+    return Tensor(lax.reshape(data, [sizes[d] for d in dims]), dims)
 
 
 def _suits_dot(a: Tensor, b: Tensor, batch: Sequence[str], summed: Sequence[str]) -> bool:
     """A batch of small products is faster as one vectorised loop, unless the batch already leads the layout."""
-    if a.dims[: len(batch)] == tuple(batch):
+    if math.prod(a.sizes[d] for d in batch) == 1 or a.dims[: len(batch)] == tuple(batch):
         return True
     rows, columns = (math.prod(size for d, size in s.sizes.items() if d not in t.dims) for s, t in ((a, b), (b, a)))
     return min(rows, columns) >= 4 and math.prod(a.sizes[d] for d in summed) >= 8

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 
 SAMPLE = "@"
+# A reduction over this few slices is written out, which fuses with its neighbours into one vectorised loop.
+UNROLLED = 8
 
 
 def plate_dim(plate: str) -> str:
@@ -82,24 +84,26 @@ class Tensor:
         data = self.array(dims)
         return Tensor(data if data.shape == shape else lax.broadcast_in_dim(data, shape, range(len(dims))), dims)
 
-    def _reduce(self, reduction: Callable[..., Any], dims: Iterable[str]) -> Tensor:
+    def _reduce(self, reduction: Callable[..., Any], operation: Callable[..., Any], dims: Iterable[str]) -> Tensor:
         gone = set(dims).intersection(self.dims)
         if not gone:
             return self
         axes = tuple(i for i, d in enumerate(self.dims) if d in gone)
+        if len(axes) == 1 and (size := self.data.shape[axes[0]]) <= UNROLLED and self.data.size > UNROLLED**2 * size:
+            return _fold(operation, [self.at(self.dims[axes[0]], i) for i in range(size)])
         return Tensor(reduction(self.data, axes), tuple(d for d in self.dims if d not in gone))
 
     def sum(self, dims: Iterable[str]) -> Tensor:
-        return self._reduce(lax.reduce_sum, dims)
+        return self._reduce(lax.reduce_sum, lax.add, dims)
 
     def max(self, dims: Iterable[str]) -> Tensor:
-        return self._reduce(lax.reduce_max, dims)
+        return self._reduce(lax.reduce_max, lax.max, dims)
 
     def at(self, dim: str, index: Any) -> Tensor:
         if dim not in self.dims:
             return self
-        data = lax.dynamic_index_in_dim(self.data, index, self.dims.index(dim), keepdims=False)
-        return Tensor(data, tuple(d for d in self.dims if d != dim))
+        take = lax.index_in_dim if isinstance(index, int) else lax.dynamic_index_in_dim
+        return Tensor(take(self.data, index, self.dims.index(dim), False), tuple(d for d in self.dims if d != dim))
 
     def previous(self, dim: str) -> Tensor:
         """Element t holds element t - 1. The first keeps its own value, which is valid and gets no weight."""

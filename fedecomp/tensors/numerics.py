@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,12 +15,15 @@ from jax import lax
 LOG_ZERO = -1e30
 
 _SQRT_HALF_BITS = np.float64(math.sqrt(0.5)).view(np.int64)
-_VECTOR_LOG_SIZE = 4096
+_VECTOR_LOG_SIZE = 256
+# Before 0.12, XLA takes float64 logarithms on a CPU one at a time.
+_SCALAR_LOG = jax.__version_info__ < (0, 12)
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
 @jax.custom_jvp
 def _vector_log(x: Any) -> Any:
-    """log of positive float64s to rounding. XLA's own calls libm element by element on a CPU, five times slower.
+    """`safe_log` for float64, right to rounding, in arithmetic that vectorises.
 
     With x = m 2^e and m within a factor sqrt(2) of 1: log x = e log 2 + 2 atanh((m - 1) / (m + 1)).
     """
@@ -27,20 +31,65 @@ def _vector_log(x: Any) -> Any:
     exponent = lax.shift_right_arithmetic(bits - _SQRT_HALF_BITS, np.int64(52))
     mantissa = lax.bitcast_convert_type(bits - lax.shift_left(exponent, np.int64(52)), np.float64)
     s = (mantissa - 1) / (mantissa + 1)
-    square, series = s * s, np.float64(2 / 19)
-    for odd in range(17, 0, -2):
-        series = lax.add(lax.mul(square, series), np.float64(2 / odd))
-    return lax.select((x > 0) & (x < np.inf), exponent.astype(np.float64) * math.log(2) + s * series, x * np.nan)
+    log = exponent.astype(np.float64) * math.log(2) + s * _polynomial([2 / odd for odd in range(1, 21, 2)], s * s)
+    return lax.select(x > 0, log + (x - x), lax.select(x == 0, lax.full_like(x, LOG_ZERO), lax.full_like(x, np.nan)))
 
 
-_vector_log.defjvps(lambda tangent, _, x: tangent / x)
+_vector_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+
+
+def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+    """By Estrin's scheme, whose products do not wait for one another."""
+    terms: list[Any] = [x.dtype.type(c) for c in coefficients]
+    while len(terms) > 1:
+        terms = [lax.add(a, lax.mul(b, x)) for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[-1:] * (
+            len(terms) % 2
+        )
+        x = lax.mul(x, x)
+    return terms[0]
 
 
 def safe_log(x: Any) -> Any:
     """log x, with LOG_ZERO and no gradient at 0."""
-    log = _vector_log if x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE else lax.log
+    if _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE:
+        return _vector_log(x)
     zero = lax.eq(x, x.dtype.type(0))
-    return lax.select(zero, lax.full_like(x, LOG_ZERO), log(lax.select(zero, lax.full_like(x, 1), x)))
+    return lax.select(zero, lax.full_like(x, LOG_ZERO), lax.log(lax.select(zero, lax.full_like(x, 1), x)))
+
+
+def _shifted(x: Any) -> tuple[Any, Any, Any]:
+    """y = x + 10 where x is under 10, so that asymptotic series hold; x (x + 1) ... (y - 1), and its derivative."""
+    small = jnp.minimum(x, 10.0)
+    pairs = small * (small + 9)  # (x + i)(x + 9 - i) = pairs + i (9 - i)
+    product = np.polynomial.Polynomial.fromroots([-i * (9 - i) for i in range(5)])
+    value, slope = (_polynomial(p.coef, pairs) for p in (product, product.deriv()))
+    return jnp.where(x < 10, x + 10, x), jnp.where(x < 10, value, 1), jnp.where(x < 10, slope * (2 * small + 9), 0)
+
+
+@jax.jit
+def digamma(x: Any) -> Any:
+    """For x > 0. JAX's also covers negative x, at ten times the cost."""
+    y, product, slope = _shifted(x)
+    series = _polynomial([0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))], y**-2)
+    return safe_log(y) - 0.5 / y - series - slope / product
+
+
+@jax.custom_jvp
+@jax.jit
+def log_gamma(x: Any) -> Any:
+    """For x > 0, by Stirling's series."""
+    y, product, _ = _shifted(x)
+    series = _polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], y**-2) / y
+    return (y - 0.5) * safe_log(y) - y + 0.5 * math.log(2 * math.pi) + series - safe_log(product)
+
+
+log_gamma.defjvps(lambda tangent, _, x: tangent * digamma(x))
+
+
+def materialised(x: Any) -> Any:
+    """x, with a transpose carried out. Folded into a matrix product, it would put that on XLA's slow CPU kernel."""
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 def reciprocal(x: Any) -> Any:
