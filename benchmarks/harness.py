@@ -45,8 +45,12 @@ def run_case(name: str, case: str, settings: Settings) -> Iterable[Row]:
 
 
 def in_new_process(limit: float, function: Callable[..., Iterable], *arguments: Any) -> Iterator:
-    """What `function(*arguments)` yields in a new Python process, which ends itself after `limit` seconds."""
-    context = multiprocessing.get_context("spawn")
+    """What `function(*arguments)` yields in a new process, which ends itself after `limit` seconds.
+
+    The process is forked from one that has imported the suites and run nothing, which saves importing them each time.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([name for name in sys.modules if name.startswith("benchmarks.")])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(sender, limit, function, arguments))
     process.start()

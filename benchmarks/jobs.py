@@ -8,6 +8,7 @@ within 0.001 nats of that point or pass it. "Warm" is the same fit once compiled
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,13 @@ class Race:
     peers: Mapping[str, Callable[[Any, int], peer.Fit]]
     target: float
     budget: float = 15
-    sweeps: int = 1
 
     def split(self, settings: Settings) -> tuple[Any, Any]:
         X = self.data(settings.size(self.samples) + self.held_out)
         return X[: -self.held_out], X[-self.held_out :]
 
     def fit(self, X: Any, iterations: int) -> Any:
-        return fit_steps(self.model(self.states), X, sweeps=self.sweeps)(iterations)
+        return fit_steps(self.model(self.states), X)(iterations)
 
 
 def _peer_result(fit: peer.Fit, score: Callable[[dict[str, Any]], float], budget: float) -> tuple[float, float]:
@@ -61,6 +61,14 @@ def _peer_result(fit: peer.Fit, score: Callable[[dict[str, Any]], float], budget
     return next(point for point in trace if point[1] >= best - 0.01)
 
 
+def _iterations_to(level: float, score: Callable[[int], float]) -> int:
+    """The first rung of the ladder that reaches `level`, or else the one at which the score has stopped rising."""
+    for last, count in pairwise((0, *LADDER)):
+        if score(count) >= level or (last >= 20 and score(count) < score(last) + 1e-4):
+            break
+    return count
+
+
 def _cold_and_warm(name: str, iterations: int, settings: Settings) -> Iterator[float]:
     X, _ = RACES[name].split(settings)
     yield from (timed(RACES[name].fit, X, iterations)[0] for _ in range(2))
@@ -74,15 +82,14 @@ def run_race(name: str, settings: Settings) -> Iterator[Row]:
     for rival, prepare in race.peers.items():
         fit = prepare(X, race.states)
         seconds, level = _peer_result(fit, lambda params: race.score(params, held_out), race.budget * settings.scale)
-        enough = next((count for count in LADDER if our_score(count) >= level - 0.001), None)
-        cold, warm = our_times(enough or LADDER[-1])
-        row = comparison(race.work.format(X.shape[0]), cold, {rival: seconds}, race.target)
+        iterations = _iterations_to(level - 0.001, our_score)
+        cold, warm = our_times(iterations)
         yield {
-            **row,
-            **({} if enough else {"Ratio": "", "Met": "**no**: score not reached"}),
+            **comparison(race.work.format(X.shape[0]), cold, {rival: seconds}, race.target),
+            **({} if our_score(iterations) >= level - 0.001 else {"Ratio": "", "Met": "**no**: score not reached"}),
             "Warm": duration(warm),
-            "Iterations": str(enough or LADDER[-1]),
-            "Our score": f"{our_score(enough or LADDER[-1]):.3f}",
+            "Iterations": str(iterations),
+            "Our score": f"{our_score(iterations):.3f}",
             "Peer's score": f"{level:.3f}",
         }
 
