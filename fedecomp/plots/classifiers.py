@@ -47,12 +47,12 @@ def weights(classifier: FreeEnergyClassifier, classes: Any = None, *, without: I
         for index, (ax, (_, run)) in enumerate(zip(row, runs, strict=True)):
             ax.bar(range(len(run)), [shares[bars[key]] for key in run], color=f"C{index}")
             open_frame(ax)
-        row[0].set_ylabel(str(label), rotation=0, ha="right", va="center")
+        row[0].set_ylabel(f"class\n{label}", rotation=0, ha="right", va="center", labelpad=10)
     for top, bottom, (term, run) in zip(axes[0], axes[-1], runs, strict=True):
         top.set_title(term.replace(" ", "\n", 1), fontsize="small")
         ticks = range(0, len(run), -(-len(run) // 20))
         bottom.set_xticks(ticks, [run[tick][1] for tick in ticks], rotation=90, fontsize="small")
-    figure.supylabel("class, and share of its weight", fontsize="medium")
+    figure.supylabel("share of the weight", fontsize="medium")
     return figure
 
 
@@ -120,7 +120,11 @@ def accuracy(table: Iterable[Any], *, ax: Axes | None = None) -> Figure:
         axes.errorbar(x, mean, std, fmt=styles[kinds], capsize=2, elinewidth=0.6, **style)
     _name_granularities(axes, [row for (q, kinds), rows in lines.items() if kinds != "generative" for row in rows])
     axes.set(xscale="log", xlabel="columns", ylabel="accuracy")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_xticks([step * 10**power for power in range(8) for step in (1, 3)])
+    axes.set_xticks([], minor=True)
     axes.margins(0.1)
+    axes.autoscale()
     axes.legend(frameon=False, fontsize="small")
     open_frame(axes)
     return axes.figure

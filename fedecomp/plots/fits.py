@@ -60,7 +60,8 @@ def parts(
     """
     labelled = _labelled(fits, labels)
     rows = [_images(_pick(fit.params, name, "parameter"), name, axis, shape) for fit, _ in labelled]
-    return _mosaic(rows, [label for _, label in labelled], [f"{name} {k}" for k in range(len(rows[0]))], name)
+    titles = [f"{name} {k}" for k in range(len(rows[0]))] if len(rows[0]) > 1 else [name]
+    return _mosaic(rows, [label for _, label in labelled], titles, name)
 
 
 def posterior(fitted: Fitted, X: Any, name: str, *, images: Any = None) -> Figure:

@@ -80,15 +80,22 @@ def _positions(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
             neighbours[name].add(parent)
             neighbours[parent].add(name)
 
-    x: dict[str, float] = {}
+    x = dict.fromkeys(variables, 0.0)
+    top = min((depths[name] for name in variables if variables[name].plates), default=0)
+
+    def pull(name: str) -> float:
+        return float(np.mean([x[other] for other in neighbours[name] - {name} or {name}]))
+
     for _ in range(8):  # Order each row by where its neighbours stand, which undoes most crossings.
         left = 0.0
         for plates, rows in sorted(cells.items()):
-            width = max(map(len, rows.values()))
+            width = max((len(names) for depth, names in rows.items() if depth >= top), default=0)
             left += MARGIN * len(plates)
-            for _, names in sorted(rows.items()):
-                names.sort(key=lambda name: np.mean([x.get(other, 0) for other in neighbours[name] | {name}]))
-                x |= {name: left + STEP[0] * (index + (width - len(names)) / 2) for index, name in enumerate(names)}
+            for depth, names in sorted(rows.items()):
+                names.sort(key=pull)
+                # A row above all plates is free to stand over its children.
+                middle = np.mean(list(map(pull, names))) if depth < top else left + STEP[0] * (width - 1) / 2
+                x |= {name: middle + STEP[0] * (index - (len(names) - 1) / 2) for index, name in enumerate(names)}
             left += STEP[0] * width + MARGIN * len(plates)
     return {name: np.array([x[name], -STEP[1] * depths[name]]) for name in variables}
 
@@ -136,7 +143,7 @@ def _draw_node(axes: Any, variable: Any, at: np.ndarray, colour: str | None) -> 
 
 def _fitting(text: str, largest: float) -> float:
     """A font size at which `text` fits in a node."""
-    return min(largest, 105 / max(len(text), 1))
+    return min(largest, 92 / max(len(text), 1))
 
 
 def _draw_edge(
@@ -147,7 +154,7 @@ def _draw_edge(
     source = current(parent)
     start, end = positions[source], positions[child]
     style: dict[str, Any] = {"arrowstyle": "-|>", "mutation_scale": 11, "color": "0.2", "linewidth": 0.9, "zorder": 2}
-    style["linestyle"] = "--" if is_lagged(parent) else "-"
+    style |= {"linestyle": "--" if is_lagged(parent) else "-", "clip_on": False}
     if source == child:
         start, end, bend = start + np.array([0.42, -0.16]), start + np.array([0.42, 0.16]), 1.7
     else:
