@@ -24,6 +24,9 @@ from fedecomp.learning.validity import checked_values
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
 
+# Not taken from max_iter, so that fits which differ only in that share compiled code.
+_USUAL_PASSES = 100
+
 
 def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
     if sample_weight is None:
@@ -66,7 +69,7 @@ def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, option
         inits = options.init if isinstance(options.init, Sequence) else [options.init] * len(members)
         starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
         network = network_for(schema.plan, data.missing, options.dtype)
-        batches = Batches(network, data, plan_buckets(network, data, groups=len(members)), weights)
+        batches = Batches(network, data, plan_buckets(network, data, groups=len(members), passes=_USUAL_PASSES), weights)
         scales, rng = data_scales(schema.plan, data, weights), options.generator()
         runs = [
             Trainer(batches.only(chosen), scales, options).fit(start, rng)

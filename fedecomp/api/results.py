@@ -57,7 +57,8 @@ def ask(
 ) -> None:
     """Infer Q for every sample under each of the fits; see `run_query`."""
     network = network_for(bounds[0].schema.plan, data.missing, bounds[0].dtype)
-    batches = Batches(network, data, plan_buckets(network, data, **layout))
+    passes = len(bounds) * (bounds[0].accuracy.sweeps if network.iterative else 1)
+    batches = Batches(network, data, plan_buckets(network, data, passes=passes, **layout))
     run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive)
 
 

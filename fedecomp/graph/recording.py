@@ -23,6 +23,10 @@ MAX_VARIABLES = 2000
 KEY = "~key"
 
 
+class NotConstant(DeclarationError):
+    """Something that must be a constant was traced."""
+
+
 class Sizes(Protocol):
     """What tracing needs to know of the data."""
 
@@ -55,8 +59,11 @@ class Discovery(_Listener):
         self.variables: dict[str, Variable] = {}
         self.plates: dict[str, int | None] = {}
         self.sizes: dict[str, int] = {}
-        self.zero: Any = None  # a tracer, so that the placeholders are tracers too
-        self._count = 0
+
+    def start(self, zero: Any) -> None:
+        """`zero` is a tracer, so that the placeholders are tracers too."""
+        self.zero, self._count = zero, 0
+        self.variables.clear()
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -113,7 +120,7 @@ class Discovery(_Listener):
         if prior is not None and support is constraints.real:
             support = plain_support(unwrap(name, prior)[0].support)
         if support is None or support.is_discrete or support.event_dim > len(shape):
-            raise DeclarationError(
+            raise NotConstant(
                 f"{name!r} of shape {shape} needs a continuous NumPyro constraint with constant bounds that fits "
                 f"that shape, such as positive or simplex; got {constraint!r}."
             )
@@ -176,12 +183,10 @@ def _numbered(name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def _constant(name: str, option: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """The value of an option. Under tracing even `jnp.eye(3)` is a tracer, so constants are worked out eagerly."""
     try:
         return np.broadcast_to(np.asarray(value, np.float64), shape)
     except (ValueError, jax.errors.TracerArrayConversionError) as error:
-        raise DeclarationError(
-            f"{option}= of {name!r} must be a constant array that fits the shape {shape}."
+        raise NotConstant(f"{option}= of {name!r} must be a constant array that fits the shape {shape}."
         ) from error
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from fedecomp.graph.checks import check_graph
 from fedecomp.graph.elements import without_unused
 from fedecomp.graph.indexing import indexing_ops
 from fedecomp.graph.program import Link, Program
-from fedecomp.graph.recording import KEY, Discovery, Recording, Sizes, dtype_of
+from fedecomp.graph.recording import KEY, Discovery, NotConstant, Recording, Sizes, dtype_of
 from fedecomp.graph.structure import Factor, Graph, Variable, current, lagged
 from fedecomp.language import Declaration, listening
 from fedecomp.tensors import plate_dim
@@ -47,13 +47,19 @@ def trace(declaration: Declaration, sizes: Sizes, sampling: bool = False) -> Gra
 
 
 def _discover(found: Discovery) -> None:
-    def discover(zero: Any) -> None:
-        found.zero = zero
-        # Constants stay concrete, so that NumPyro checks them and `init=jnp.eye(3)` is an array.
-        with listening(found), jax.ensure_compile_time_eval():
+    """Under tracing even `jnp.eye(3)` is a tracer. If an option or a range needs its value, the body is run again
+    with constants worked out eagerly, which compiles each of their operations."""
+
+    def discover(zero: Any, eagerly: bool) -> None:
+        found.start(zero)
+        with listening(found), jax.ensure_compile_time_eval() if eagerly else nullcontext():
             found.declaration.body(**found.declaration.arguments)
 
-    jax.make_jaxpr(discover)(np.zeros(()))
+    with suppress(NotConstant):
+        jax.make_jaxpr(discover, static_argnums=1)(np.zeros(()), False)
+        if all(v.support is not None or v.role != "latent" for v in found.variables.values()):
+            return
+    jax.make_jaxpr(discover, static_argnums=1)(np.zeros(()), True)
 
 
 def parameter_shapes(declaration: Declaration, sizes: Sizes) -> dict[str, tuple[int, ...]]:

@@ -78,7 +78,7 @@ class Batches:
             return self._kept[i]
         (bucket, samples), whole = self.slots[i], self.on_host(i)
         chunks = replace(self.cut(whole, i), shape=(*whole.shape[:-1], (SAMPLE, bucket.size)))
-        stack = self.place(Stack(chunks, np.int32(bucket.chunks(samples))), i)
+        stack = self.place(Stack(chunks, np.int32(bucket.chunks(samples)), bucket.light), i)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(stack))
         if size <= self._room:
             self._room -= size

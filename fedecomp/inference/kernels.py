@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,17 @@ def light_jit(function: Callable[..., Any]) -> Any:
     return jax.jit(function, compiler_options=_FAST_COMPILING)
 
 
-class Stack(NamedTuple):
-    """Chunks of one shape along a new first axis. Only the first `count` hold samples."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stack:
+    """Chunks of one shape along a new first axis. Only the first `count` hold samples.
+
+    A `light` one belongs to a job so small that compiling takes longer than running.
+    """
 
     chunks: Chunk
     count: Any
+    light: bool = field(metadata={"static": True})
 
 
 class Kernel:
@@ -39,8 +46,10 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], static: Sequence[str] = (), light: bool = False) -> None:
         self._function = jax.jit(function, static_argnames=static)
-        options = _FAST_COMPILING if light else _FAST_CODE
-        self._loop = jax.jit(self._over_chunks, static_argnames=static, donate_argnums=2, compiler_options=options)
+        self._loops = {
+            small: jax.jit(self._over_chunks, static_argnames=static, donate_argnums=2, compiler_options=options)
+            for small, options in ((True, _FAST_COMPILING), (False, _FAST_COMPILING if light else _FAST_CODE))
+        }
         self._locks: dict[Any, threading.Lock] = {}
         self._ready: set[Any] = set()
 
@@ -70,10 +79,10 @@ class Kernel:
 
     def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
         """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
-        key = (stack.chunks.shape, *stack.chunks.weights, *static.values())
+        loop, key = self._loops[stack.light], (stack.light, stack.chunks.shape, *stack.chunks.weights, *static.values())
         if key in self._ready:
-            return self._loop(stack, own, total, *common, **static)
+            return loop(stack, own, total, *common, **static)
         with self._locks.setdefault(key, threading.Lock()):
-            result = self._loop(stack, own, total, *common, **static)
+            result = loop(stack, own, total, *common, **static)
             self._ready.add(key)
         return result

@@ -20,6 +20,7 @@ _CHUNK = {"cpu": 2**16, "other": 2**26}
 _STACK = 2**20
 _LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
+_LIGHT = 2**25
 _FREE_PADDING = 2**19
 # Small data sets are padded to this many cells, so that they all have one shape.
 _SMALLEST_CHUNK = 2**17
@@ -35,7 +36,7 @@ _DENSE_SHARE = 0.1
 class Bucket:
     """Samples that are padded to the same `lengths`. `exact` plates have no padding.
 
-    A chunk holds `size` samples, and a stack up to `depth` chunks.
+    A chunk holds `size` samples, and a stack up to `depth` chunks. See `Stack` for `light`.
     """
 
     samples: np.ndarray
@@ -44,6 +45,7 @@ class Bucket:
     dense: bool
     size: int
     depth: int
+    light: bool
 
     def chunks(self, samples: np.ndarray) -> int:
         return -(-len(samples) // self.size)
@@ -120,7 +122,7 @@ def _by_length(ragged: Mapping[str, np.ndarray], count: int) -> list[tuple[np.nd
 
 
 def plan_buckets(
-    network: Network, data: Dataset, extra: int = 0, dense: bool | None = None, groups: int = 1
+    network: Network, data: Dataset, extra: int = 0, dense: bool | None = None, groups: int = 1, passes: int = 1
 ) -> list[Bucket]:
     """Choose the shapes.
 
@@ -128,6 +130,7 @@ def plan_buckets(
         extra: Further cells for each sample, such as its result.
         dense: Whether counts are laid out over all categories. By default, where few are zero.
         groups: The number of separate fits that the samples are dealt to.
+        passes: About how many sweeps each sample will get.
     """
     graph = network.graph
     bags = [variable for variable in graph.variables.values() if variable.counts]
@@ -164,7 +167,8 @@ def plan_buckets(
         lengths = rounded or tight
         size = _chunk_size(cells(lengths), len(samples) / groups, *lanes) if len(samples) > 1 else 1
         depth = max(1, min(int(_STACK / cells(lengths) / size), 32)) if len(samples) > 1 else 1
-        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth))
+        light = len(samples) * cells(tight) * passes < _LIGHT
+        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth, light))
     return buckets
 
 

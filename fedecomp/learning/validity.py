@@ -53,7 +53,11 @@ def _doubtful(plan: Plan) -> list[tuple[Factor, str]]:
         for argument, link in factor.arguments.items():
             needed = factor.constraints.get(argument)
             names = [name for name in link.inputs if not is_plate(name) and not graph[name].enumerated]
-            if needed is None or needed is constraints.real or not names or any(map(plan.is_local, link.inputs)):
+            if needed is None or needed is constraints.real or any(map(plan.is_local, link.inputs)):
+                continue
+            if not names:
+                constant = link.program.constants.get(link.node)
+                found += [] if constant is not None and _holds(needed, constant) else [(factor, argument)]
                 continue
             form, variable = form_of(link, names[0]), graph[names[0]]
             whole = link.shape[-1:] == variable.shape[-1:] and all(
@@ -90,7 +94,7 @@ def check_arguments(plan: Plan, shared: Shared) -> None:
                 name for name in factor.arguments[argument].inputs if not is_plate(name) and plan.graph[name].shared
             )
             raise DeclarationError(
-                f"The {argument} of {factor.variable.source!r}, computed from {names}, must satisfy "
+                f"The {argument} of {factor.variable.source!r}, computed from {names or 'constants'}, must satisfy "
                 f"{factor.constraints[argument]}, but does not. Check their constraints and the order of their axes; "
                 "a simplex sums to 1 along its last axis."
             )
