@@ -2,7 +2,8 @@
 
 from fedecomp import families, plots
 from fedecomp.api import Column, Fitted, Model, Terms, model
-from fedecomp.errors import DataError, DeclarationError, LimitError, NumericalError
+from fedecomp.data import batches
+from fedecomp.errors import DataError, DeclarationError, FormatError, LimitError, NumericalError
 from fedecomp.estimators import (
     FisherFeatures,
     FreeEnergyClassifier,
@@ -25,6 +26,7 @@ from fedecomp.language import (
     posterior,
     size,
 )
+from fedecomp.loading import load
 from fedecomp.research import choose_granularity, compare_granularities
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "DeclarationError",
     "FisherFeatures",
     "Fitted",
+    "FormatError",
     "FreeEnergyClassifier",
     "FreeEnergyFeatures",
     "GenerativeClassifier",
@@ -42,6 +45,7 @@ __all__ = [
     "StackedRidgeClassifier",
     "TOPFeatures",
     "Terms",
+    "batches",
     "chain",
     "choose_granularity",
     "compare_granularities",
@@ -50,6 +54,7 @@ __all__ = [
     "given",
     "joint",
     "latent",
+    "load",
     "mean_field",
     "model",
     "observe",

@@ -15,3 +15,7 @@ class LimitError(ValueError):
 
 class NumericalError(FloatingPointError):
     """A free energy or parameter that is not finite."""
+
+
+class FormatError(ValueError):
+    """A file that is not a whole saved fit, or not one of this model."""

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from fedecomp.api import marginals, results, sampling
+from fedecomp import storage
+from fedecomp.api import fitting, marginals, results, sampling, saving
 from fedecomp.api.results import Bound
-from fedecomp.api.schema import KnownSizes, Schema, plan_for
+from fedecomp.api.schema import KnownSizes
+from fedecomp.api.surveys import for_each_part
 from fedecomp.data import Source
 from fedecomp.learning.em import Run
-from fedecomp.learning.options import generator
+from fedecomp.learning.options import Options, generator
 from fedecomp.terms import Column, Terms
 
 if TYPE_CHECKING:
@@ -101,7 +103,9 @@ class Fitted:
     def lengths(self, X: Any) -> np.ndarray:
         """The number of elements in each sample's plates, counts included."""
         with jax.enable_x64(True):
-            return self.bound(X).schema.encode(X).sample_lengths()
+            return np.concatenate(
+                list(for_each_part(X, lambda part: self.bound(part).schema.encode(part).sample_lengths()))
+            )
 
     def sample(
         self, n: int, sizes: Mapping[str, int] | None = None, random_state: Any = None, given: Any = None
@@ -118,16 +122,29 @@ class Fitted:
             bound = self.bound(sizes=KnownSizes(declaration, sizes, source=source))
             return sampling.sample(bound, int(n), sizes, source, generator(random_state))
 
+    def partial_fit(self, X: Any, decay: float = 0.7, sweeps: int = 20, **options: Any) -> Fitted:
+        """A new fit, after one step of stepwise EM on this batch. `history` gains the batch's F before the step.
+
+        The statistics move toward the batch's by (its share of all samples so far) ** `decay`, so 1 forgets nothing.
+        Of `Model.fit`'s options, `fixed`, `sample_weight`, `smoothing`, `sweeps` and `distributed` apply.
+        """
+        with jax.enable_x64(True):
+            return Fitted(
+                self.model, fitting.fit_batch(self.bound(X), X, Options.of(options | {"sweeps": sweeps}), decay)
+            )
+
+    def save(self, path: saving.Path) -> None:
+        """Write the fit to one file, whole or not at all. `fd.load` reads it."""
+        saving.save(path, self.model, [self.bound()])
+
     def __reduce__(self) -> tuple[Any, ...]:
-        bound, schema = self._bound, self._bound.schema
-        settled = (schema.sizes.sizes, schema.sizes.whole, schema.inputs, schema.lengths)
-        return _restore, (self.model, *settled, bound.run, bound.accuracy, bound.dtype)
+        arrays = storage.Arrays()
+        return _restore, (self.model, saving.header_of(self.model, [self._bound], arrays), list(arrays))
 
     def __repr__(self) -> str:
         return f"Fitted({self.model!r}, {self.n_iter} steps)"
 
 
-def _restore(model: Model, sizes: Any, whole: Any, inputs: Any, lengths: Any, *rest: Any) -> Fitted:
-    with jax.enable_x64(True):
-        plan = plan_for(KnownSizes(model.declaration, sizes, whole), model.q)
-    return Fitted(model, Bound(Schema(model.declaration, plan, inputs, lengths), *rest))
+def _restore(model: Model, header: Mapping[str, Any], arrays: list[np.ndarray]) -> Fitted:
+    """A pickle holds what a saved file holds, so it too outlives changes to the engine."""
+    return Fitted(model, saving.restore(model, header, storage.Arrays(arrays), "The pickle")[0])

@@ -1,46 +1,32 @@
-"""From the user's data and options to fits."""
+"""From the user's data and options to fitted parameters."""
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from fedecomp.api.fitted import Fitted
+from fedecomp.api.checkpoints import Checkpoint
+from fedecomp.api.corpora import checked_weights, lay_out, read_corpora
 from fedecomp.api.results import Bound
-from fedecomp.api.schema import Schema, network_for
+from fedecomp.api.schema import network_for
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import Graph
-from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import plan_buckets
-from fedecomp.learning.em import Trainer, data_scales
+from fedecomp.learning.corpus import Corpus
+from fedecomp.learning.em import Progress, Trainer, data_scales
 from fedecomp.learning.options import Options
+from fedecomp.learning.processes import Team
+from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
-
-# Not taken from max_iter, so that fits which differ only in that share compiled code.
-_USUAL_PASSES = 100
-
-
-def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    weights = np.array(sample_weight, np.float64)
-    if weights.shape != (count,):
-        raise DataError(
-            f"sample_weight has the shape {weights.shape}, but X has {count} samples. Give one weight for each."
-        )
-    for sample in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
-        raise DataError(
-            f"sample_weight is {weights[sample]} for sample {sample}. Weights must be finite and not negative."
-        )
-    return weights
 
 
 def given_starts(graph: Graph, init: Mapping[str, Any] | None, fixed: Sequence[str]) -> dict[str, np.ndarray]:
@@ -56,27 +42,57 @@ def given_starts(graph: Graph, init: Mapping[str, Any] | None, fixed: Sequence[s
     return given
 
 
-def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, options: Options) -> list[Fitted]:
+def _checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
+    """Each group, and each process, has a file of its own."""
+    path = Path(options.checkpoint or "")
+    return path.with_name(path.name + f".{group}" * (group is not None) + f".process{team.rank}" * (team.size > 1))
+
+
+def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, options: Options) -> list[Bound]:
+    runs = []
     with jax.enable_x64(True):
-        schema, data = Schema.settle(model.declaration, X)
-        weights = checked_weights(options.sample_weight, len(data))
-        members = (
-            [np.ones(len(data), bool)] if groups is None else [np.bincount(g, minlength=len(data)) > 0 for g in groups]
+        schema, survey, corpora = read_corpora(model.declaration, X, groups, options)
+        bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
+        inits = (
+            options.init
+            if isinstance(options.init, Sequence)
+            else [options.init] * (1 if groups is None else len(groups))
         )
-        for i, chosen in enumerate(members):
-            if not (chosen if weights is None else weights[chosen]).any():
-                raise DataError(f"{'X' if groups is None else f'Group {i}'} has no sample with a weight above zero.")
-        inits = options.init if isinstance(options.init, Sequence) else [options.init] * len(members)
         starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
-        network = network_for(schema.plan, data.missing, options.dtype)
-        batches = Batches(network, data, plan_buckets(network, data, groups=len(members), passes=_USUAL_PASSES), weights)
-        scales, rng = data_scales(schema.plan, data, weights), options.generator()
-        runs = [
-            Trainer(batches.only(chosen), scales, options).fit(start, rng)
-            for chosen, start in zip(members, starts, strict=True)
-        ]
+        scales, rng = data_scales(schema.plan, survey.moments), options.generator()
+        for i, (corpus, start) in enumerate(zip(corpora, starts, strict=True)):
+            trainer, progress = Trainer(corpus, scales, options), Progress(int(rng.integers(2**63)))
+            if options.checkpoint is None:
+                runs.append(trainer.fit(start, progress))
+                continue
+            path = _checkpoint_path(options, None if groups is None else i, corpus.team)
+            checkpoint = Checkpoint(path, model, bind, options, (start, corpus.fingerprint()))
+            try:
+                runs.append(trainer.fit(start, checkpoint.resume(progress), checkpoint.report))
+            finally:
+                checkpoint.write()
     if options.tol > 0 and options.max_iter and (late := sum(not run.converged for run in runs)):
         which = "" if groups is None else f" for {late} of {len(runs)} groups"
         message = f"{model.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return [Fitted(model, Bound(schema, run, options.accuracy, np.dtype(options.dtype))) for run in runs]
+    return [bind(run) for run in runs]
+
+
+def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
+    """One step of stepwise EM."""
+    if not 0.5 < decay <= 1:
+        raise ValueError(f"decay must be above 0.5 and at most 1; got {decay!r}.")
+    with jax.enable_x64(True):
+        schema, run, team = bound.schema, bound.run, Team.of(options.distributed)
+        given_starts(schema.plan.graph, run.shared.values, options.fixed)
+        data = schema.encode(X)
+        weights = checked_weights(options.sample_weight, len(data))
+        if weights is not None and not weights.any():
+            raise DataError("X has no sample with a weight above zero.")
+        patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
+        network = network_for(
+            schema.plan, {name: max(p.get(name, 0) for p in patterns) for name in data.missing}, bound.dtype
+        )
+        corpus = Corpus.in_memory([lay_out(network, data, weights)], team)
+        stepped = stepwise(Trainer(corpus, (run.shared.typical, run.shared.units), options), run, decay)
+    return Bound(schema, stepped, bound.accuracy, bound.dtype)

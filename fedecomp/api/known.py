@@ -13,10 +13,11 @@ import numpy as np
 
 from fedecomp.api.fitted import Fitted
 from fedecomp.api.results import Bound
+from fedecomp.api.saving import Path
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import parameter_shapes
-from fedecomp.inference.kernels import light_jit
+from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.state import Shared
 from fedecomp.language import Declaration
 from fedecomp.learning import typical
@@ -63,7 +64,7 @@ def _sizes_from(declaration: Declaration, params: Mapping[str, np.ndarray]) -> d
 
 @functools.lru_cache(maxsize=64)
 def _centring(plan: Plan) -> Any:
-    return light_jit(lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
+    return parameter_jit(plan, lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
 
 
 class Known(Fitted):
@@ -118,6 +119,13 @@ class Known(Fitted):
     @property
     def run(self) -> Run:
         return Run(Shared(self._params, {}, {}, {}, {}), converged=True)
+
+    def save(self, path: Path) -> None:
+        if self._settled is None:
+            raise DataError(
+                "Known parameters have no categories or sizes to save until they have seen data. Call free_energy(X) first."
+            )
+        super().save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Known, (self.model, self._params, self.options)

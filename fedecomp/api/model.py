@@ -107,15 +107,24 @@ class Model:
             sweeps: Passes over the blocks of a factorised Q in each EM step; 1.
             infer_sweeps: The most such passes when the fit infers Q for new samples; 200.
             infer_tol: A new sample is done when a pass gains less than this for each of its elements; 1e-8.
+            checkpoint: A file that the fit's progress is written to, and resumed from if it exists.
+            checkpoint_every: The seconds between checkpoints; 60. One is also written when the fit ends or is stopped.
+            distributed: Under `jax.distributed`, fit one model to all processes' X; true. If false, each fits its own.
         """
-        return fit_groups(self, X, None, Options.of(options))[0]
+        return Fitted(self, fit_groups(self, X, None, Options.of(options))[0])
 
     def fit_groups(self, X: Any, groups: Sequence[np.ndarray], **options: Any) -> list[Fitted]:
         """One fit for each array of sample indices. They share categories, sizes, Q and compiled code.
 
         `init` may be a list with one dict for each group.
         """
-        return fit_groups(self, X, groups, Options.of(options))
+        return [Fitted(self, bound) for bound in fit_groups(self, X, groups, Options.of(options))]
+
+    def partial_fit(self, X: Any, **options: Any) -> Fitted:
+        """Start stepwise EM on a first batch, which settles sizes, categories and scale. See `Fitted.partial_fit`."""
+        start = {key: value for key, value in options.items() if key != "decay"} | {"max_iter": 0}
+        bound = fit_groups(self, X, None, Options.of(start))[0]
+        return Fitted(self, replace(bound, run=replace(bound.run, extent=(0.0, 0.0)))).partial_fit(X, **options)
 
     def with_params(self, params: Mapping[str, Any], **options: Any) -> Fitted:
         """A `Fitted` with these parameters. Of `fit`'s options, `dtype`, `infer_sweeps` and `infer_tol` apply."""

@@ -11,10 +11,9 @@ import jax
 import numpy as np
 
 from fedecomp.api.schema import Schema, common_lengths, network_for
-from fedecomp.data import Dataset
+from fedecomp.data import Dataset, Stream
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.inference.batches import Batches
-from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.layout import plan_buckets
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.queries import Accuracy, Reader, run_query
@@ -31,11 +30,6 @@ MAX_RESULT_BYTES = 2**34
 Features = Decomposition | Scores
 
 
-@functools.lru_cache(maxsize=64)
-def _tabulator(network: Network) -> Any:
-    return light_jit(network.tables)
-
-
 @dataclass(frozen=True, eq=False)
 class Bound:
     """Parameters together with the schema that they belong to."""
@@ -44,11 +38,11 @@ class Bound:
     run: Run
     accuracy: Accuracy
     dtype: np.dtype
-    _numbers: dict[Network, tuple[Any, Tables]] = field(default_factory=dict)
+    _numbers: dict[Network, tuple[Any, Tables]] = field(default_factory=dict, init=False)
 
     def numbers(self, network: Network) -> tuple[Any, Tables]:
         if network not in self._numbers:
-            self._numbers[network] = jax.device_put(self.run.shared), _tabulator(network)(self.run.shared)
+            self._numbers[network] = jax.device_put(self.run.shared), network.tabulate(self.run.shared)
         return self._numbers[network]
 
 
@@ -79,6 +73,8 @@ def _empty(data: Dataset) -> np.ndarray:
 
 def free_energy_all(fits: Sequence[Fitted], X: Any) -> np.ndarray:
     """(samples, fits), for fits that one call of `fit_groups` made."""
+    if isinstance(X, Stream):
+        return np.concatenate(list(X.map(lambda batch: free_energy_all(fits, batch))))
     with jax.enable_x64(True):
         bounds, data = _read(fits, X)
         result = np.empty((len(data), len(fits)), bounds[0].dtype)
@@ -127,6 +123,9 @@ def features_for(
 
 
 def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> list[Terms]:
+    if isinstance(X, Stream):
+        by_fit = zip(*X.map(lambda batch: _features(fits, batch, granularity, keep)), strict=True)
+        return [Terms(np.concatenate([part.values for part in parts]), parts[0].columns) for parts in by_fit]
     with jax.enable_x64(True):
         bounds, data = _read(fits, X)
         schema, dtype = bounds[0].schema, bounds[0].dtype

@@ -17,7 +17,6 @@ from fedecomp.api.schema import settle_input
 from fedecomp.data import Source
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import KEY, Graph, Variable, is_lagged, lagged, trace
-from fedecomp.inference.kernels import light_jit
 from fedecomp.inference.links import evaluate
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
@@ -166,7 +165,7 @@ def sample(
     values |= {name: Tensor(value, graph[name].dims) for name, value in bound.run.shared.values.items()}
     dims = {plate_dim(plate): lengths[plate] for plate in graph.plates}
     values |= {dim: Tensor(np.arange(n), (dim,)) for dim, n in dims.items()}
-    forward = light_jit(lambda values, key: _forward(graph, variables, values, key, dims | {SAMPLE: count}, {}))
+    forward = jax.jit(lambda values, key: _forward(graph, variables, values, key, dims | {SAMPLE: count}, {}))
     values |= jax.device_get(forward(values, jax.random.key(rng.integers(2**63))))
     return {
         name: _for_user(bound, variable, values[name])

@@ -8,5 +8,17 @@ from fedecomp.data.dataset import Dataset
 from fedecomp.data.forms import count_samples, take_samples
 from fedecomp.data.inputs import Axes, Block, Input, Support
 from fedecomp.data.source import Source
+from fedecomp.data.streams import Stream, batches
 
-__all__ = ["Axes", "Block", "Dataset", "Input", "Source", "Support", "count_samples", "take_samples"]
+__all__ = [
+    "Axes",
+    "Block",
+    "Dataset",
+    "Input",
+    "Source",
+    "Stream",
+    "Support",
+    "batches",
+    "count_samples",
+    "take_samples",
+]

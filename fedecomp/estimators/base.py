@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_memory
 
-from fedecomp.api import Fitted, Model
+from fedecomp.api import Fitted, Model, saving
 from fedecomp.data import count_samples
 from fedecomp.errors import DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
@@ -82,6 +82,12 @@ class ModelEstimator(BaseEstimator):
             if any(name not in current or current[name] is not value for name, value in arguments.items()):
                 self.model = self.model.with_arguments(**arguments)
         return self
+
+    def save(self, path: saving.Path) -> None:
+        """Write the fitted models to one file. `fd.load` gives them back by class. To store all, use joblib."""
+        check_is_fitted(self, "models_")
+        classes = self.classes_.tolist() if hasattr(self, "classes_") and getattr(self, "per_class", True) else None
+        saving.save(path, self.models_[0].model, [fit.bound() for fit in self.models_], classes)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -54,18 +54,26 @@ class Batches:
     def only(self, chosen: np.ndarray) -> Batches:
         """The samples where `chosen` is true and that have any weight, in the same shapes."""
         chosen = chosen if self.weights is None else chosen & (self.weights > 0)
-        buckets = [replace(bucket, samples=bucket.samples[chosen[bucket.samples]]) for bucket in self.buckets]
+        buckets = (
+            [replace(b, samples=b.samples[chosen[b.samples]]) for b in self.buckets]
+            if not chosen.all()
+            else self.buckets
+        )
         return Batches(self.network, self.data, buckets, self.weights, keep=True)
 
     @property
     def samples(self) -> np.ndarray:
-        return np.concatenate([bucket.samples for bucket in self.buckets])
+        """In order."""
+        buckets = self.buckets
+        return buckets[0].samples if len(buckets) == 1 else np.sort(np.concatenate([b.samples for b in buckets]))
 
-    def extent(self) -> tuple[np.float64, np.float64]:
-        """The weighted numbers of samples and of their elements."""
+    def totals(self) -> tuple[float, float, float, float]:
+        """The numbers of samples and of their elements, and the same weighted."""
         samples = self.samples
-        weights = np.ones(len(samples)) if self.weights is None else self.weights[samples]
-        return weights.sum(), weights @ self.data.sample_lengths()[samples]
+        lengths = self.data.sample_lengths()[samples]
+        weights = None if self.weights is None else self.weights[samples]
+        plain = len(samples), lengths.sum()
+        return (*plain, *plain) if weights is None else (*plain, weights.sum(), weights @ lengths)
 
     def place(self, tree: Any, i: int) -> Any:
         """Put arrays on the device of stack or worker i."""
@@ -120,7 +128,10 @@ class Batches:
         values = {
             name: Tensor(x, (*graph[name].dims, *plate_dims(graph[name].plates))) for name, x in block.values.items()
         }
-        present = {name: self._present(name, x, padded) for name, x in block.present.items()}
+        known = {
+            name: block.present.get(name, np.ones(block.values[name].shape, bool)) for name in self.network.missing
+        }
+        present = {name: self._present(name, x, padded) for name, x in known.items()}
         shape = (*((plate_dim(plate), n) for plate, n in sorted(bucket.lengths.items())), (SAMPLE, len(padded)))
         return Chunk(values, present, weights, shape)
 

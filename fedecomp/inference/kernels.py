@@ -13,15 +13,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from fedecomp.inference.state import Chunk
+from fedecomp.plan import Plan
 
 _FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
 # XLA's older CPU code generator, where it still exists, compiles in half the time and gives slower loops.
-_FAST_COMPILING = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_OLDER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+# Tables of fewer cells than these take longer to optimise for than to compute.
+_TINY, _SMALL = 2**11, 2**17
 
 
-def light_jit(function: Callable[..., Any]) -> Any:
-    """For work on the parameters, whose time goes into compiling. It cannot be called inside another jit."""
-    return jax.jit(function, compiler_options=_FAST_COMPILING)
+def _quick(level: int) -> dict[str, Any]:
+    return _OLDER | {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else {}
+
+
+def parameter_jit(plan: Plan, function: Callable[..., Any]) -> Any:
+    """For work on the parameters alone. It cannot be called inside another jit."""
+    cells = sum(map(plan.cells, plan.graph.factors)) + sum(v.size for v in plan.graph.variables.values() if v.shared)
+    return jax.jit(function, compiler_options=_FAST_CODE if cells > _SMALL else _quick(int(cells > _TINY)))
 
 
 @jax.tree_util.register_dataclass
@@ -48,7 +56,7 @@ class Kernel:
         self._function = jax.jit(function, static_argnames=static)
         self._loops = {
             small: jax.jit(self._over_chunks, static_argnames=static, donate_argnums=2, compiler_options=options)
-            for small, options in ((True, _FAST_COMPILING), (False, _FAST_COMPILING if light else _FAST_CODE))
+            for small, options in ((True, _quick(1)), (False, _quick(1) if light else _FAST_CODE))
         }
         self._locks: dict[Any, threading.Lock] = {}
         self._ready: set[Any] = set()

@@ -108,7 +108,7 @@ def _merged(groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Ma
         waste, lengths = joined(i)
         if waste > _WORTH_A_COMPILATION:
             break
-        groups[i : i + 2] = [(np.concatenate([groups[i][0], groups[i + 1][0]]), lengths)]
+        groups[i : i + 2] = [(np.sort(np.concatenate([groups[i][0], groups[i + 1][0]])), lengths)]
 
 
 def _by_length(ragged: Mapping[str, np.ndarray], count: int) -> list[tuple[np.ndarray, dict[str, int]]]:

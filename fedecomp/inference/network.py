@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import numpy as np
 from fedecomp.graph import Factor, current, lagged
 from fedecomp.inference.energy import Potential, potentials
 from fedecomp.inference.expectations import polynomial_density
+from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.monomials import Density, Term
 from fedecomp.inference.quadratic import additive_density, gaussian_density, partly_missing_density
 from fedecomp.inference.scope import Scope
@@ -99,6 +101,11 @@ class Network:
         return Tables(
             [log.astype(self.dtype) for log in logs], {i: logs[i].map(jnp.exp).astype(self.dtype) for i in whole}
         )
+
+    @cached_property
+    def tabulate(self) -> Callable[[Shared], Tables]:
+        """`tables`, compiled."""
+        return parameter_jit(self.plan, self.tables)
 
     def _is_lookup(self, term: Term) -> bool:
         variable = term.factor.variable

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
-from fedecomp.data import Dataset
 from fedecomp.errors import NumericalError
-from fedecomp.inference.batches import Batches
-from fedecomp.inference.kernels import light_jit
+from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.network import Tables
 from fedecomp.inference.queries import Accuracy, is_sound, run_query
 from fedecomp.inference.state import Shared
 from fedecomp.learning import typical
+from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.expectation import Expectation, Totals
-from fedecomp.learning.maximisation import Maximised, Maximiser, maximiser_for
+from fedecomp.learning.maximisation import Maximised, maximiser_for
 from fedecomp.learning.options import Options
 from fedecomp.learning.priors import Smoothing
 from fedecomp.learning.starts import find_start
 from fedecomp.learning.updates import Uncertainty
 from fedecomp.learning.validity import check_arguments
 from fedecomp.plan import Plan
+from fedecomp.tensors import Tensor
 
 # Passes that let the blocks of a factorised Q agree before the first M-step trusts them.
 _WARM_UP = 5
@@ -37,26 +37,54 @@ _QUIET_SECONDS = 3
 Scales = tuple[dict[str, Any], dict[str, Any]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Run:
-    """The result of EM from one start."""
+    """The result of EM from one start.
+
+    Attributes:
+        statistics: The sufficient statistics under these parameters, from which `partial_fit` goes on.
+        extent: The weighted numbers of samples and elements that they stand for.
+        missing: The pattern of missing data that they were taken under.
+    """
 
     shared: Shared
     posteriors: dict[str, Uncertainty] = field(default_factory=dict)
-    history: list[float] = field(default_factory=list)
+    history: tuple[float, ...] = ()
     converged: bool = False
+    statistics: Sequence[Tensor] = ()
+    extent: tuple[float, float] = (0.0, 0.0)
+    missing: Mapping[str, int] = field(default_factory=dict)
+
+    def on_host(self) -> Run:
+        shared, posteriors = jax.device_get((self.shared, self.posteriors))
+        return replace(self, shared=shared, posteriors=posteriors)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a fit needs in order to go on as if it had not stopped.
+
+    Attributes:
+        start: The number of the start that `run` belongs to; `best` is the best of those before it.
+        beliefs: What each sample's Q carried into the last E-step.
+    """
+
+    seed: int
+    start: int = 0
+    run: Run | None = None
+    best: Run | None = None
+    beliefs: Sequence[np.ndarray] = ()
 
 
 @functools.lru_cache(maxsize=64)
 def _scaler(plan: Plan) -> Any:
-    return light_jit(functools.partial(typical.from_data, plan))
+    return parameter_jit(plan, functools.partial(typical.from_data, plan))
 
 
-def data_scales(plan: Plan, data: Dataset, weights: np.ndarray | None) -> Scales:
-    """`Shared.typical` and `Shared.units` for this data."""
-    real = [name for name, v in plan.graph.variables.items() if v.is_data and not v.states and not v.integer]
-    moments = {name: typical.usable_moments(*data.moments(name, weights)[1:]) for name in real}
-    return jax.device_get(_scaler(plan)(moments)) if moments else typical.neutral_values(plan.graph)
+def data_scales(plan: Plan, moments: Mapping[str, Sequence[Any]]) -> Scales:
+    """`Shared.typical` and `Shared.units`, from each real input's count, mean and variance."""
+    usable = {name: typical.usable_moments(*map(np.asarray, found[1:])) for name, found in moments.items()}
+    return jax.device_get(_scaler(plan)(usable) if usable else typical.neutral_values(plan.graph))
 
 
 def _has_far_regressor(plan: Plan, scales: Scales) -> bool:
@@ -67,65 +95,81 @@ def _has_far_regressor(plan: Plan, scales: Scales) -> bool:
 
 
 class Trainer:
-    """EM on one data set."""
+    """EM on one corpus."""
 
-    def __init__(self, batches: Batches, scales: Scales, options: Options) -> None:
-        self.batches, self.scales, self.options = batches, scales, options
-        self.network, self.plan = batches.network, batches.network.plan
-        self.maximiser: Maximiser = maximiser_for(
-            self.network, frozenset(options.fixed), _has_far_regressor(self.plan, scales)
-        )
-        self.smoothing = Smoothing(np.float64(options.smoothing), *batches.extent())
+    def __init__(self, corpus: Corpus, scales: Scales, options: Options) -> None:
+        self.corpus, self.scales, self.options = corpus, scales, options
+        self.network, self.plan = corpus.network, corpus.network.plan
+        self.maximiser = maximiser_for(self.network, frozenset(options.fixed), _has_far_regressor(self.plan, scales))
+        self.smoothing = Smoothing(*map(np.float64, (options.smoothing, *corpus.extent)))
 
-    def fit(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> Run:
-        """The best of `n_init` runs."""
-        restarts = self.options.n_init if set(self.maximiser.free).difference(given) else 1
-        starts = (
-            find_start(self.maximiser, self.batches, self.scales, given, self.smoothing, rng) for _ in range(restarts)
-        )
-        return min((self.run(*start) for start in starts), key=lambda run: run.history[-1:])
-
-    def run(self, shared: Shared, tables: Tables) -> Run:
-        """Each step is an M-step and then an E-step, so that `history[-1]` belongs to the parameters returned."""
-        options, run = self.options, Run(shared)
+    def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> tuple[Shared, Tables]:
+        shared, tables = find_start(self.maximiser, self.corpus, self.scales, given, self.smoothing, rng)
         check_arguments(self.plan, shared)
-        expectation = Expectation(self.batches, options.sweeps)
-        coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
-        for _ in range(_WARM_UP if coupled else 1):
-            totals = self.expect(expectation, shared, tables, 0)
-        silent = None if options.progress is None else not options.progress
-        with tqdm(
-            total=options.max_iter,
-            desc=self.plan.graph.name,
-            disable=silent,
-            delay=0 if options.progress else _QUIET_SECONDS,
-            leave=False,
-        ) as bar:
-            while len(run.history) < options.max_iter and not run.converged:
-                iteration = len(run.history) + 1
-                found = self.maximise(run.shared, totals, expectation, iteration)
-                totals = self.expect(expectation, found.shared, found.tables, iteration)
-                run.shared, run.posteriors = found.shared, found.posteriors
-                run.history.append(float(totals.energy) + float(found.energy))
-                gain = run.history[-2] - run.history[-1] if iteration > 1 else np.inf
-                run.converged = bool(
-                    options.tol > 0 and gain < options.tol * max(self.smoothing.elements, self.smoothing.samples)
-                )
-                bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
-                bar.update()
-        run.shared, run.posteriors = jax.device_get((run.shared, run.posteriors))
-        return run
+        return shared, tables
 
-    def maximise(self, shared: Shared, totals: Totals, expectation: Expectation, iteration: int) -> Maximised:
-        found = self.maximiser.step(shared, totals.statistics, self.smoothing, expectation.revisit)
+    def fit(
+        self, given: Mapping[str, np.ndarray], progress: Progress, report: Callable[[Progress], None] | None = None
+    ) -> Run:
+        """The best of `n_init` runs. After each step, `report` gets the progress."""
+        best = progress.best
+        for start in range(progress.start, self.options.n_init if set(self.maximiser.free).difference(given) else 1):
+            expectation = Expectation(self.corpus, self.options.sweeps)
+            if start == progress.start and progress.run is not None:
+                run, tables = progress.run, self.network.tabulate(progress.run.shared)
+                expectation.restore(progress.beliefs, run.shared, tables)
+            else:
+                shared, tables = self.start(given, np.random.default_rng([progress.seed, start]))
+                run = Run(shared, extent=self.corpus.extent, missing=self.network.missing)
+            coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
+            for _ in range(_WARM_UP if coupled and not run.history else 1):
+                totals = self.expect(expectation, run.shared, tables, len(run.history))
+            run = replace(run, statistics=totals.statistics)
+            with self._bar(len(run.history)) as bar:
+                while len(run.history) < self.options.max_iter and not run.converged:
+                    before, run = expectation.carried() if report else (), self._step(run, expectation)
+                    bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
+                    bar.update()
+                    if report is not None:
+                        report(Progress(progress.seed, start, run, best, before))
+            best = run if best is None or run.history[-1:] < best.history[-1:] else best
+        assert best is not None
+        return best.on_host()
+
+    def _bar(self, done: int) -> Any:
+        shown = self.options.progress
+        settings = {"disable": None if shown is None else not shown, "delay": 0 if shown else _QUIET_SECONDS}
+        return tqdm(total=self.options.max_iter, initial=done, desc=self.plan.graph.name, leave=False, **settings)
+
+    def _step(self, run: Run, expectation: Expectation) -> Run:
+        """An M-step and then an E-step, so that `history[-1]` belongs to the parameters returned."""
+        iteration, tol = len(run.history) + 1, self.options.tol
+        found = self.maximise(run.shared, run.statistics, expectation, iteration)
+        totals = self.expect(expectation, found.shared, found.tables, iteration)
+        history = (*run.history, float(totals.energy) + float(found.energy))
+        converged = bool(tol > 0 and iteration > 1 and history[-2] - history[-1] < tol * max(self.corpus.extent))
+        return replace(
+            run,
+            shared=found.shared,
+            posteriors=found.posteriors,
+            history=history,
+            converged=converged,
+            statistics=totals.statistics,
+        )
+
+    def maximise(
+        self, shared: Shared, statistics: Sequence[Tensor], expectation: Expectation, iteration: int
+    ) -> Maximised:
+        found = self.maximiser.step(shared, statistics, self.smoothing, expectation.revisit)
         broken = [
             name for name, finite in zip(self.maximiser.free, np.asarray(found.finite), strict=True) if not finite
         ]
-        if broken:
-            factors = sorted({factor.name for factor in self.plan.graph.touching[broken[0]]})
+        if broken or not np.isfinite(found.energy):
+            names = broken or self.maximiser.free
+            factors = sorted({factor.name for name in names for factor in self.plan.graph.touching[name]})
             raise NumericalError(
-                f"The parameter {broken[0]!r} of the factors {factors} stopped being finite at iteration {iteration}. "
-                "The samples do not determine it: use a smoothing above 0, a prior, or fewer states."
+                f"The parameters {names} of the factors {factors}, or their priors, stopped being finite at iteration "
+                f"{iteration}. The samples do not determine them: use a smoothing above 0, a prior, or fewer states."
             )
         return found
 
@@ -133,6 +177,7 @@ class Trainer:
         totals = expectation.run(shared, tables)
         if not is_sound(totals.energy):
             during = f", at iteration {iteration}"
-            run_query(self.batches, [(shared, tables)], Accuracy(), None, lambda *_: None, during)
+            for part in self.corpus.parts():
+                run_query(part, [(shared, tables)], Accuracy(), None, lambda *_: None, during)
             raise NumericalError(f"The free energy is not finite{during}. Use a smoothing above 0, or another start.")
         return totals

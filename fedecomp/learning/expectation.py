@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
+from fedecomp.learning.corpus import Corpus
 from fedecomp.tensors import SAMPLE, Tensor
 
 # The covariance around a seeded Gaussian latent, which keeps the noise that is fitted to it off zero.
@@ -88,48 +91,81 @@ class _Kernels:
 _kernels = functools.lru_cache(maxsize=64)(_Kernels)
 
 
-class Expectation:
-    """Holds what each sample's Q carries from one pass to the next."""
+@dataclass
+class _Part:
+    """By stack: what Q carries from one pass to the next, all of Q if the M-step revisits it, and until when it is "safe"."""
 
-    def __init__(self, batches: Batches, sweeps: int = 1) -> None:
-        self.batches, self.network, self.kernels = batches, batches.network, _kernels(batches.network)
+    beliefs: dict[int, Beliefs] = field(default_factory=dict)
+    held: dict[int, Beliefs] = field(default_factory=dict)
+    safe_until: dict[int, int] = field(default_factory=dict)
+
+
+class Expectation:
+    """Passes over a corpus."""
+
+    def __init__(self, corpus: Corpus, sweeps: int = 1) -> None:
+        self.corpus, self.network, self.kernels = corpus, corpus.network, _kernels(corpus.network)
         self.sweeps = sweeps if self.network.iterative else 1
-        self.beliefs: dict[int, Beliefs] = {}
-        self._held: dict[int, Beliefs] = {}
-        self._safe_until: dict[int, int] = {}
+        self._parts: dict[int, _Part] = defaultdict(_Part)
         self._passes = 0
+
+    def _over_parts(self, function: Callable[[Batches, _Part], Any]) -> Any:
+        results = (function(batches, self._parts[i]) for i, batches in enumerate(self.corpus.parts()))
+        return self.corpus.team.sum(functools.reduce(lambda a, b: add_trees([a, b]), results))
 
     def _zeros(self, tables: Tables) -> Totals:
         by_term = dict(zip(self.network.terms, tables.logs, strict=True))
         zeros = [by_term[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in self.network.counted]
-        return Totals(zeros, np.zeros(()))
+        return jax.device_put(Totals(zeros, np.zeros(())))
 
-    def _share(self, worker: int, shared: Shared, tables: Tables) -> Totals:
+    def _share(self, batches: Batches, part: _Part, worker: int, shared: Shared, tables: Tables) -> Totals:
         """Stacks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""
-        batches, kernels, results = self.batches, self.kernels, {}
-        totals = batches.place(jax.device_put(self._zeros(tables)), worker)
+        totals, results = batches.place(self._zeros(tables), worker), {}
         for i in batches.share(worker):
             stack = batches.stack(i)
-            if self.network.iterative and i not in self.beliefs:
-                self.beliefs[i] = kernels.begin(stack, None, None, shared, tables)[1]
-            mode = "safe" if self._safe_until.get(i, 0) > self._passes else "fast"
-            arguments = self.beliefs.get(i), totals, shared, tables, self.sweeps
-            totals, results[i] = kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)
+            if self.network.iterative and i not in part.beliefs:
+                part.beliefs[i] = self.kernels.begin(stack, None, None, shared, tables)[1]
+            mode = "safe" if part.safe_until.get(i, 0) > self._passes else "fast"
+            arguments = part.beliefs.get(i), totals, shared, tables, self.sweeps
+            totals, results[i] = self.kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)
         if inexact := [i for i, (_, _, flags) in results.items() if np.asarray(flags).any()]:
-            self._safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
-            return self._share(worker, shared, tables)
-        self.beliefs.update({i: beliefs for i, (beliefs, _, _) in results.items() if beliefs})
-        self._held.update({i: held for i, (_, held, _) in results.items()})
+            part.safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
+            return self._share(batches, part, worker, shared, tables)
+        part.beliefs.update({i: beliefs for i, (beliefs, _, _) in results.items() if beliefs})
+        part.held.update({i: held for i, (_, held, _) in results.items()})
         return totals
 
     def run(self, shared: Shared, tables: Tables) -> Totals:
-        self._passes += 1
-        return add_trees(self.batches.in_parallel(lambda w: self._share(w, *self.batches.place((shared, tables), w))))
+        def one(batches: Batches, part: _Part) -> Totals:
+            return add_trees(
+                batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
+            )
 
-    def run_seeded(self, shared: Shared, tables: Tables, seeds: Sequence[dict[str, Tensor]]) -> list[Tensor]:
-        stacked = [self.batches.cut(found, i) for i, found in enumerate(seeds)]
-        return self.batches.total(self.kernels.seed, stacked, shared, tables, results=self._held)
+        self._passes += 1
+        return self._over_parts(one)
+
+    def run_seeded(self, shared: Shared, tables: Tables, seeds: Iterable[dict[str, Tensor]]) -> list[Tensor]:
+        """`seeds` has an entry for each stack of each part."""
+        remaining = iter(seeds)
+
+        def one(batches: Batches, part: _Part) -> list[Tensor]:
+            stacked = [batches.cut(next(remaining), i) for i in range(len(batches.slots))]
+            return batches.total(self.kernels.seed, stacked, shared, tables, results=part.held)
+
+        return self._over_parts(one)
 
     def revisit(self, kernel: Kernel, *common: Any) -> Any:
         """Sum a function of each chunk and its Q, as the last pass left it."""
-        return self.batches.total(kernel, self._held, *common)
+        return self._over_parts(lambda batches, part: batches.total(kernel, part.held, *common))
+
+    def carried(self) -> list[Any]:
+        """The arrays that the next pass starts from."""
+        return jax.tree.leaves([part.beliefs for part in self._parts.values()])
+
+    def restore(self, arrays: Sequence[np.ndarray], shared: Shared, tables: Tables) -> None:
+        """Undo `carried`. A pass is made first, to learn the arrays' places."""
+        if arrays:
+            self.run(shared, tables)
+            structure = jax.tree.structure([part.beliefs for part in self._parts.values()])
+            for part, beliefs in zip(self._parts.values(), structure.unflatten(arrays), strict=True):
+                part.beliefs = beliefs

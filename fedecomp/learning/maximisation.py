@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from fedecomp.inference.energy import batch_ones, expected_log_density
-from fedecomp.inference.kernels import Kernel, light_jit
+from fedecomp.inference.kernels import Kernel, parameter_jit
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
@@ -66,8 +66,8 @@ class Maximiser:
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
         self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
         self.free = [name for names in self.updates for name in names]
-        self.at = light_jit(self._at)
-        self._fused, self._close = light_jit(self._step), jax.jit(self._finish, inline=True)
+        self.at = parameter_jit(self.plan, self._at)
+        self._fused, self._close = parameter_jit(self.plan, self._step), jax.jit(self._finish, inline=True)
         self._probes: dict[Any, Callable[..., Any]] = {}
 
     def direct(self, names: Sequence[str]) -> list[Any]:
@@ -155,7 +155,7 @@ class Maximiser:
         def run(shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing) -> Updated:
             return self.updates[names](_Objective(self, names, statistics, smoothing, shared, None), shared)
 
-        return self._compiled(names, lambda: light_jit(run))
+        return self._compiled(names, lambda: parameter_jit(self.plan, run))
 
     def step(self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit) -> Maximised:
         """One compiled call, unless some rule has to go back to the data."""

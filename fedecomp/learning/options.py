@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ class Options:
     sweeps: int = 1
     infer_sweeps: int = Accuracy.sweeps
     infer_tol: float = Accuracy.tolerance
+    checkpoint: str | PathLike[str] | None = None
+    checkpoint_every: float = 60.0
+    distributed: bool = True
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Options:
@@ -42,7 +46,7 @@ class Options:
         for name, least in (("max_iter", 0), ("n_init", 1), ("sweeps", 1), ("infer_sweeps", 1)):
             if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
                 raise ValueError(f"{name} must be a whole number from {least}; got {value!r}.")
-        for name in ("tol", "smoothing", "infer_tol"):
+        for name in ("tol", "smoothing", "infer_tol", "checkpoint_every"):
             if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < np.inf:
                 raise ValueError(f"{name} must be a finite number from 0; got {value!r}.")
         if self.dtype not in ("float64", "float32", np.float64, np.float32):

@@ -17,7 +17,7 @@ from jax import lax
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fedecomp.inference.kernels import light_jit
+from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
@@ -68,7 +68,7 @@ def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.nd
         return results
 
     values = {name: rng.uniform(0.5, 1, v.shape) for name, v in graph.variables.items() if v.shared}
-    probed, found = iter(light_jit(probe)(values)), []
+    probed, found = iter(parameter_jit(network.plan, probe)(values)), []
     for i, name, atom in cases:
         index = None
         if not atom.local:

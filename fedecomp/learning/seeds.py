@@ -14,9 +14,9 @@ from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array
 
 from fedecomp.graph import Graph, Variable, current, interacts
-from fedecomp.inference.batches import Batches
 from fedecomp.inference.state import Chunk, Shared
 from fedecomp.learning.clustering import kmeans, nearest, principal_scores
+from fedecomp.learning.corpus import Corpus
 from fedecomp.plan import Plan, is_temporal, spread_of
 from fedecomp.tensors import Tensor, is_plate, plate_dim, plate_dims
 
@@ -49,8 +49,11 @@ def _weights(chunk: Chunk, dims: Sequence[str]) -> np.ndarray:
 class _Features:
     """Rows of numbers that describe each element of some plates, chunk by chunk."""
 
-    def __init__(self, graph: Graph, chunks: Sequence[Chunk], shared: Shared, rng: np.random.Generator) -> None:
-        self.graph, self.chunks, self.rng = graph, chunks, rng
+    def __init__(self, corpus: Corpus, shared: Shared, rng: np.random.Generator) -> None:
+        slots = [(number, part, i) for number, part in enumerate(corpus.parts()) for i in range(len(part.slots))]
+        self.graph, self.rng = corpus.network.graph, rng
+        self.chunks = [part.on_host(i) for _, part, i in slots]
+        self._ranks = [(number << 40) + part.padded(i) for number, part, i in slots]
         self.typical, self.units = (
             {name: np.asarray(x) for name, x in field.items()} for field in (shared.typical, shared.units)
         )
@@ -91,17 +94,22 @@ class _Features:
         return self._narrow(name, np.hstack([mean, np.sqrt((share * (value - mean[:, None]) ** 2).sum(1))]))
 
     def rows(self, names: Sequence[str], plates: tuple[str, ...], in_context: bool) -> tuple[np.ndarray, np.ndarray]:
-        """All chunks' rows end to end, and which of them are real. `in_context` adds the mean of each row's neighbours."""
+        """All chunks' rows end to end, and the real ones' positions in the order of the samples, whatever the layout.
+
+        `in_context` adds the mean of each row's neighbours.
+        """
         parts, real = [], []
-        for chunk in self.chunks:
+        for chunk, ranks in zip(self.chunks, self._ranks, strict=True):
             weight = _weights(chunk, plate_dims(plates))
             rows = np.hstack([self._of(chunk, self.graph[name], plates) for name in names])
             if in_context:
-                around = uniform_filter1d(rows.reshape(*weight.shape, -1), _WINDOW, len(plates) - 1)
+                shown = rows.reshape(*weight.shape, -1) * (weight[..., None] > 0)
+                around = uniform_filter1d(shown, _WINDOW, len(plates) - 1, mode="constant")
                 rows = np.hstack([rows / 2, around.reshape(rows.shape)])
             parts.append(rows)
-            real.append(weight.ravel() > 0)
-        return np.concatenate(parts), np.concatenate(real)
+            real.append(np.where(weight > 0, ranks, -1).ravel())
+        owners = np.concatenate(real)
+        return np.concatenate(parts), np.argsort(owners, kind="stable")[(owners < 0).sum() :]
 
     def spread(self, rows: np.ndarray, dim: str, plates: tuple[str, ...], dtype: np.dtype) -> list[Tensor]:
         """Undo `rows`: one tensor for each chunk."""
@@ -130,11 +138,11 @@ def _wants_seed(plan: Plan, name: str, given: Collection[str]) -> bool:
 
 
 def make_seeds(
-    batches: Batches, shared: Shared, given: Collection[str], rng: np.random.Generator
+    corpus: Corpus, shared: Shared, given: Collection[str], rng: np.random.Generator
 ) -> list[dict[str, Tensor]]:
-    """For each chunk: probabilities of discrete latents, and means of Gaussian ones."""
-    plan, graph = batches.network.plan, batches.network.graph
-    features = _Features(graph, [batches.on_host(i) for i in range(len(batches.slots))], shared, rng)
+    """For each stack: probabilities of discrete latents, and means of Gaussian ones."""
+    plan, graph = corpus.network.plan, corpus.network.graph
+    features = _Features(corpus, shared, rng)
     seeds: list[dict[str, Tensor]] = [{} for _ in features.chunks]
     unexplained: dict[tuple[object, ...], tuple[np.ndarray, np.ndarray]] = {}
     for name in sorted(
@@ -154,7 +162,7 @@ def make_seeds(
         direct = any(name in map(current, factor.parents) for n in below for factor in graph.touching[n])
         key = (below, plates, in_context, direct or name)
         rows, real = unexplained.get(key) or features.rows(below, plates, in_context)
-        if not real.any():
+        if not len(real):
             continue
         if variable.states:
             centres = kmeans(rows[real], variable.states, rng)
@@ -163,7 +171,7 @@ def make_seeds(
                 np.eye(variable.states)[labels] * trust + (1 - trust) / variable.states,
                 rows - centres[labels],
             )
-            tensors = features.spread(guess, name, plates, batches.network.dtype)
+            tensors = features.spread(guess, name, plates, corpus.network.dtype)
         else:
             guess, rest = np.zeros((len(rows), variable.size)), rows.copy()
             guess[real], rest[real] = principal_scores(rows[real] - rows[real].mean(0), variable.size, rng)

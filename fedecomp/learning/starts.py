@@ -9,12 +9,13 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.graph import Variable
-from fedecomp.inference.batches import Batches
 from fedecomp.inference.network import Tables
 from fedecomp.inference.state import Shared
+from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.expectation import Expectation
 from fedecomp.learning.maximisation import Maximiser
 from fedecomp.learning.priors import Smoothing
+from fedecomp.learning.processes import Team
 from fedecomp.learning.seeds import make_seeds
 
 _ELEMENTS = 20_000
@@ -24,14 +25,10 @@ _REAL_NOISE = 0.3
 _SHUFFLE = 0.1
 
 
-def _subsample(batches: Batches, rng: np.random.Generator) -> Batches:
-    graph = batches.network.graph
-    usable = batches.samples
-    states = max((v.states for v in graph.variables.values() if v.role == "latent"), default=0)
-    count = max(int(_ELEMENTS / max(batches.data.sample_lengths().mean(), 1)), _SAMPLES_PER_STATE * states, 1)
-    chosen = np.zeros(len(batches.data), bool)
-    chosen[usable if len(usable) <= count else rng.choice(usable, count, replace=False)] = True
-    return batches.only(chosen)
+def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
+    states = max((v.states for v in corpus.network.graph.variables.values() if v.role == "latent"), default=0)
+    count = min(max(int(_ELEMENTS / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1), corpus.count)
+    return Corpus.in_memory(corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False))), Team())
 
 
 def _noisy(variable: Variable, typical: Any, unit: Any, rng: np.random.Generator) -> np.ndarray:
@@ -60,27 +57,31 @@ def _shuffled(variable: Variable, value: Any, typical: Any, rng: np.random.Gener
 
 def find_start(
     maximiser: Maximiser,
-    batches: Batches,
+    corpus: Corpus,
     scales: tuple[dict[str, Any], dict[str, Any]],
     given: Mapping[str, np.ndarray],
     smoothing: Smoothing,
     rng: np.random.Generator,
 ) -> tuple[Shared, Tables]:
-    """`scales` holds the typical values and units, and `given` the starts that the user chose."""
-    free = [v for v in batches.network.graph.variables.values() if v.shared and v.name not in given]
+    """`scales` holds the typical values and units, and `given` the starts that the user chose.
+
+    Of several processes, all take the first one's start.
+    """
+    free = [v for v in corpus.network.graph.variables.values() if v.shared and v.name not in given]
     typical, units = scales
     shared, tables = maximiser.at(
         {v.name: _noisy(v, typical[v.name], units[v.name], rng) for v in free} | dict(given), *scales
     )
     if not free:
         return shared, tables
-    sample = _subsample(batches, rng)
+    sample = _subsample(corpus, rng)
     seeds, expectation = make_seeds(sample, shared, given, rng), Expectation(sample)
-    smoothing = Smoothing(smoothing.count, *sample.extent())
-    for _ in range(_ROUNDS):
+    smoothing = Smoothing(smoothing.count, *map(np.float64, sample.extent))
+    for turn in range(_ROUNDS):
         found = maximiser.step(
             shared, expectation.run_seeded(shared, tables, seeds), smoothing, expectation.revisit
         ).shared.values
         values = {v.name: _shuffled(v, found[v.name], np.asarray(typical[v.name]), rng) for v in free}
+        values = corpus.team.from_first(values) if turn == _ROUNDS - 1 else values
         shared, tables = maximiser.at(values | dict(given), *scales)
     return shared, tables

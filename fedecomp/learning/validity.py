@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Factor, Graph, form_of
-from fedecomp.inference.kernels import light_jit
+from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
@@ -78,7 +78,7 @@ def _checker(plan: Plan) -> tuple[list[tuple[Factor, str]], Any]:
         cases = ((factor.arguments[argument], factor.constraints[argument]) for factor, argument in doubtful)
         return [scope.evaluate(link, (), (), lambda run, ok=ok: _holds(ok, run())).data.all() for link, ok in cases]  # type: ignore[misc]
 
-    return doubtful, light_jit(check)
+    return doubtful, parameter_jit(plan, check)
 
 
 def _holds(constraint: Any, value: Any) -> Any:

@@ -1,0 +1,125 @@
+"""Reading the user's X into the corpus of each fit."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fedecomp.api.schema import Schema, network_for
+from fedecomp.api.surveys import Survey, settle_in_parts
+from fedecomp.data import Dataset, Stream, count_samples, take_samples
+from fedecomp.errors import DataError
+from fedecomp.inference.batches import Batches
+from fedecomp.inference.layout import plan_buckets
+from fedecomp.inference.network import Network
+from fedecomp.language import Declaration
+from fedecomp.learning.corpus import Corpus
+from fedecomp.learning.options import Options
+from fedecomp.learning.processes import Team
+
+# Not taken from max_iter, so that fits which differ only in that share compiled code.
+_USUAL_PASSES = 100
+
+
+def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = np.array(sample_weight, np.float64)
+    if weights.shape != (count,):
+        raise DataError(
+            f"sample_weight has the shape {weights.shape}, but X has {count} samples. Give one weight for each."
+        )
+    for sample in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+        raise DataError(
+            f"sample_weight is {weights[sample]} for sample {sample}. Weights must be finite and not negative."
+        )
+    return weights
+
+
+def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Batches:
+    return Batches(network, data, plan_buckets(network, data, groups=groups, passes=_USUAL_PASSES), weights)
+
+
+def _in_memory(
+    declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options, team: Team
+) -> tuple[Schema, Survey, Iterator[Corpus]]:
+    schema, data = Schema.settle(declaration, X) if team.size == 1 else (settle_in_parts(declaration, X, team), None)
+    read: list[Any] = []
+
+    def survey_share() -> Survey:
+        share = schema.encode(X) if data is None else data
+        read.extend([share, checked_weights(options.sample_weight, len(share))])
+        for i, group in enumerate([slice(None)] if groups is None else groups):
+            if not np.any((np.ones(len(share), bool) if read[1] is None else read[1])[group]):
+                raise DataError(f"{'X' if groups is None else f'Group {i}'} has no sample with a weight above zero.")
+        return Survey.of(schema, *read)
+
+    survey = Survey.merged(team.gather(survey_share))
+    whole = lay_out(
+        network_for(schema.plan, survey.missing, options.dtype), *read, 1 if groups is None else len(groups)
+    )
+
+    def corpus(group: Any) -> Corpus:
+        chosen = np.zeros(len(whole.data), bool)
+        chosen[group] = True
+        return Corpus.in_memory([whole.only(chosen)], team)
+
+    return schema, survey, map(corpus, [slice(None)] if groups is None else groups)
+
+
+def _streamed(
+    declaration: Declaration, stream: Stream, options: Options, team: Team
+) -> tuple[Schema, Survey, Iterator[Corpus]]:
+    schema, sizes, elements = settle_in_parts(declaration, stream, team), [], []
+
+    def survey_batch(batch: Any) -> Survey:
+        data = schema.encode(batch)
+        sizes.append(len(data))
+        elements.append(data.sample_lengths().sum())
+        return Survey.of(schema, data, None)
+
+    survey = Survey.merged(team.gather(lambda: Survey.merged(stream.map(survey_batch))))
+    network, starts = network_for(schema.plan, survey.missing, options.dtype), np.cumsum([0, *sizes])
+
+    def again() -> Iterator[Any]:
+        for i, (batch, size) in enumerate(itertools.zip_longest(stream, sizes)):
+            if batch is None or count_samples(batch) != size:
+                raise DataError(
+                    f"The batches changed between passes, from batch {i} on. They must come the same each time."
+                )
+            yield batch
+
+    def parts() -> Iterator[Batches]:
+        return (lay_out(network, data, None) for data in Stream(again).map(schema.encode))
+
+    def pick(positions: np.ndarray) -> list[Batches]:
+        wanted = zip(again(), np.split(positions, np.searchsorted(positions, starts[1:-1])), starts, strict=False)
+        taken = (take_samples(batch, rows - start) for batch, rows, start in wanted if len(rows))
+        return [lay_out(network, schema.encode(batch), None) for batch in taken]
+
+    samples, total = team.sum(np.array([sum(sizes), sum(elements)], np.float64))
+    return (
+        schema,
+        survey,
+        iter([Corpus(network, parts, pick, sum(sizes), sum(elements) / sum(sizes), (samples, total), team)]),
+    )
+
+
+def read_corpora(
+    declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options
+) -> tuple[Schema, Survey, Iterator[Corpus]]:
+    """One corpus for each group. They are made one at a time, so that only one keeps its chunks."""
+    team = Team.of(options.distributed)
+    if not isinstance(X, Stream):
+        schema, survey, corpora = _in_memory(declaration, X, groups, options, team)
+    elif groups is None and options.sample_weight is None:
+        schema, survey, corpora = _streamed(declaration, X, options, team)
+    else:
+        raise DataError(
+            "Batches take no sample_weight, groups or labels. Use a memory map, or fit each class on its own batches."
+        )
+    return replace(schema, lengths=survey.lengths), survey, corpora

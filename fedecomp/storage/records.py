@@ -1,0 +1,125 @@
+"""Graphs, runs and plain values as JSON that refers to arrays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import constraints
+
+from fedecomp.graph import Graph, lagged
+from fedecomp.inference.kernels import parameter_jit
+from fedecomp.inference.state import Shared
+from fedecomp.learning.em import Run
+from fedecomp.learning.updates import Uncertainty
+from fedecomp.plan import Plan
+from fedecomp.storage.archive import Arrays
+from fedecomp.tensors import Tensor
+
+
+def signature(graph: Graph) -> dict[str, Any]:
+    """What a model must agree with, variable by variable, for stored parameters to be its own."""
+    found: dict[str, Any] = {}
+    for name, v in graph.declared.items():
+        described = {"role": v.role, "shape": list(v.shape), "plates": list(v.plates), "states": v.states}
+        found[name] = described | {"per_sample": v.per_sample, "factors": []}
+    for factor in graph.factors:
+        found[factor.variable.source]["factors"].append([factor.distribution, sorted(factor.parents)])
+    return found
+
+
+@functools.lru_cache(maxsize=64)
+def _prober(plan: Plan) -> Any:
+    graph = plan.graph
+
+    def probe(values: Mapping[str, Any], end: Any) -> list[Any]:
+        states = {name: jnp.full(v.shape, end * (v.states - 1)) for name, v in graph.variables.items() if v.states}
+        inputs = {step: x for name, x in {**values, **states}.items() for step in (name, lagged(name))}
+        links = (
+            [jnp.ravel(graph.program.run(link.node, inputs, {})) for link in factor.links] for factor in graph.factors
+        )
+        return [sum(x @ np.linspace(1, 2, x.size) for x in arguments) for arguments in links]
+
+    return parameter_jit(plan, probe)
+
+
+def checksums(plan: Plan, shared: Shared) -> np.ndarray:
+    """(2, factors): a weighted sum of each factor's arguments, with all discrete variables in their first or last state.
+
+    Other variables stand at their stored or typical values. This tells apart bodies with the same graph.
+    """
+    values = {
+        name: x + shared.units[name] * (plan.graph[name].support is constraints.real)
+        for name, x in shared.typical.items()
+    }
+    return np.array([_prober(plan)(values | shared.values, end) for end in (0, 1)])
+
+
+def encode_value(value: Any, arrays: Arrays) -> Any:
+    """A model's argument or a class label. Of anything but plain data, only the type's name is kept."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Mapping):
+        return {"dict": [[encode_value(k, arrays), encode_value(v, arrays)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        return {"tuple" if isinstance(value, tuple) else "list": [encode_value(item, arrays) for item in value]}
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return encode_value(array.tolist(), arrays) if array.dtype == object else {"array": arrays.add(array)}
+    return {"opaque": type(value).__name__}
+
+
+def decode_value(record: Any, arrays: Arrays) -> Any:
+    """Raises LookupError for a value that could not be kept."""
+    if not isinstance(record, dict):
+        return record
+    ((kind, content),) = record.items()
+    if kind == "dict":
+        return {decode_value(key, arrays): decode_value(value, arrays) for key, value in content}
+    if kind == "array":
+        return arrays[content]
+    return {"list": list, "tuple": tuple}[kind](decode_value(item, arrays) for item in content)
+
+
+def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
+    def each(named: Mapping[str, Any]) -> dict[str, int]:
+        return {name: arrays.add(array) for name, array in named.items()}
+
+    shared = run.shared
+    return {
+        "params": each(shared.values),
+        "typical": each(shared.typical),
+        "units": each(shared.units),
+        "deviations": each(shared.deviations),
+        "moments": {name: list(map(arrays.add, moments)) for name, moments in shared.moments.items()},
+        "posteriors": {name: [float(p.entropy), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()},
+        "history": arrays.add(np.array(run.history, np.float64)),
+        "converged": run.converged,
+        "statistics": [[list(tensor.dims), arrays.add(tensor.data)] for tensor in run.statistics],
+        "extent": list(map(float, run.extent)),
+        "missing": dict(run.missing),
+    }
+
+
+def decode_run(record: Mapping[str, Any], arrays: Arrays) -> Run:
+    values, typical, units, deviations = (
+        {name: arrays[i] for name, i in record[key].items()} for key in ("params", "typical", "units", "deviations")
+    )
+    moments = {name: tuple(arrays[i] for i in found) for name, found in record["moments"].items()}
+    return Run(
+        Shared(values, moments, deviations, typical, units),
+        {
+            name: Uncertainty(entropy, tuple(arrays[i] for i in found))
+            for name, (entropy, found) in record["posteriors"].items()
+        },
+        tuple(arrays[record["history"]].tolist()),
+        record["converged"],
+        [Tensor(arrays[i], tuple(dims)) for dims, i in record["statistics"]],
+        tuple(record["extent"]),
+        record["missing"],
+    )
