@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 from datasets import read_articles
 from fedecomp.models import plsa
-from methods import default, plain, recipe, shared
+from methods import default, plain, recipe, terms_and_scores
 from protocol import Split, parse_options, random_splits, report
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
@@ -13,7 +13,7 @@ from sklearn.preprocessing import normalize
 
 WORDS = 5000
 TOPICS = 10
-OPTIONS = {"max_iter": 50, "dtype": "float32"}
+OPTIONS = {"max_iter": 50, "tol": 0, "infer_sweeps": 30, "dtype": "float32"}
 BY_WORD = {"word": ("word",), "*": "state"}
 
 
@@ -30,7 +30,7 @@ def main() -> None:
         "default": lambda split: default(plsa(TOPICS), counts(split), split, **OPTIONS),
         "recipe": lambda split: recipe(plsa(TOPICS), counts(split), split, **OPTIONS),
         "baseline": lambda split: plain(np.sqrt(normalize(counts(split), "l1").toarray()), "word histogram", split),
-        "best": lambda split: shared(plsa(TOPICS), counts(split), split, BY_WORD, **OPTIONS),
+        "best": lambda split: terms_and_scores(plsa(TOPICS), counts(split), split, BY_WORD, False, **OPTIONS),
     }
     report({"BBC": (random_splits(labels, 0.5, options), methods)}, options)
 

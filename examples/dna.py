@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 from datasets import read_dna
 from fedecomp.models import categorical_hmm, latent_class
-from methods import default, plain, recipe, shared
+from methods import default, plain, recipe, terms_and_scores
 from protocol import Method, parse_options, random_splits, report
 
 STATES = 4
-OPTIONS = {"max_iter": 30}
+BY_LETTER = {"x": ("item", "x")}
+OPTIONS = {"max_iter": 30, "tol": 0}
 
 
 def methods(letters: np.ndarray) -> dict[str, Method]:
@@ -17,9 +18,8 @@ def methods(letters: np.ndarray) -> dict[str, Method]:
         "default": partial(default, categorical_hmm(STATES), letters, **OPTIONS),
         "recipe": partial(recipe, categorical_hmm(STATES), letters, **OPTIONS),
         "baseline": partial(plain, letters[..., None] == np.arange(4), "one-hot letters"),
-        "best": partial(
-            shared, latent_class(4), letters, granularity={"x": ("z", "item", "x"), "*": "state"}, **OPTIONS
-        ),
+        # A single latent class is a table of letters for each position: a position weight matrix.
+        "best": partial(terms_and_scores, latent_class(1), letters, granularity=BY_LETTER, per_class=True, **OPTIONS),
     }
 
 

@@ -11,7 +11,7 @@ import fedecomp as fd
 from fedecomp.api import Fitted, decompose_all
 
 PARTS = 3
-OPTIONS = {"max_iter": 20, "dtype": "float32"}
+OPTIONS = {"max_iter": 20, "tol": 0, "infer_sweeps": 5}
 
 
 def four_terms_per_part(fits: Sequence[Fitted], X: np.ndarray) -> np.ndarray:

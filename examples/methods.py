@@ -98,11 +98,12 @@ def reading(name: str, features: fd.FreeEnergyFeatures, X: Any, split: Split, sh
     yield f"{name}: root, RBF ridge", kernel_ridge(distances(standardised(root(terms), rest), rest), rest)
 
 
-def shared(model: Model, X: Any, split: Split, granularity: Any = "state", keep: Any = (), **options: Any) -> Rows:
-    """The terms and the Fisher scores of one model of all the classes."""
-    options |= {"keep": keep, "per_class": False, "random_state": split.seed}
+def terms_and_scores(model: Model, X: Any, split: Split, granularity: Any, per_class: bool, **options: Any) -> Rows:
+    """The kernel ridge on the roots of a model's terms, and on its Fisher scores."""
+    options |= {"per_class": per_class, "random_state": split.seed}
     for name, features in (
         ("Best model's terms", fd.FreeEnergyFeatures(model, granularity, power=0.5, **options)),
         ("Its Fisher scores", fd.FisherFeatures(model, **options)),
     ):
-        yield name, kernel_ridge(distances(features.fit(X[split.train]).transform(X[split.both]), split), split)
+        values = features.fit(X[split.train], split.y).transform(X[split.both])
+        yield name, kernel_ridge(distances(values, split), split)

@@ -12,7 +12,7 @@ from sklearn.decomposition import PCA
 from fedecomp.api import Fitted
 
 FITTED_DESCRIPTORS = 60_000
-BATCH_DESCRIPTORS = 500_000
+BATCH_DESCRIPTORS = 200_000
 BY_CHANNEL = {"x": ("z", "channel"), "*": "state"}
 OCCUPANCY_WEIGHT = 0.3
 
@@ -28,7 +28,7 @@ def reduced_sift(sift: np.ndarray, channels: int, split: Split) -> Describe:
     projection = np.pad(pca.components_.T / np.sqrt(pca.explained_variance_[0]), ((0, 0), (0, 2)))
     offset = np.tile(-pca.mean_ @ projection, (*sift.shape[1:3], 1))
     offset[..., -2:] = np.stack(np.meshgrid(*(np.linspace(-0.5, 0.5, n) for n in sift.shape[1:3]), indexing="ij"), -1)
-    return lambda images: np.tensordot(sift[images].astype(np.float32), projection, 1) + offset
+    return lambda images: np.stack([np.tensordot(sift[image], projection, 1) + offset for image in images])
 
 
 @dataclass

@@ -8,15 +8,17 @@ from datasets import read_silhouettes
 from descriptors import curvature, outline
 from fedecomp.models import gaussian_hmm
 from joblib import Memory
-from methods import default, hold_back, plain, shared, svm
+from methods import default, hold_back, plain, svm, terms_and_scores
 from protocol import Rows, Split, parse_options, random_splits, report
 
 import fedecomp as fd
 
 STATES = 4
 SHARES = (0.1, 0.3, 0.5, 0.7)
+COMPARED = 0.3  # The best share of the paper, at which the rival score spaces are run too.
 SPACES = {"Terms": fd.FreeEnergyFeatures, "Fisher": partial(fd.FisherFeatures, per_class=True), "TOP": fd.TOPFeatures}
-OPTIONS = {"max_iter": 30, "dtype": "float32"}
+BY_CHANNEL = {"x": ("z", "channel"), "*": "state"}
+OPTIONS = {"max_iter": 30, "tol": 0, "dtype": "float32"}
 
 
 def describe(folder: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -35,8 +37,8 @@ def histograms(angles: np.ndarray, bins: int = 32) -> np.ndarray:
 def table_1(angles: np.ndarray, share: float, split: Split) -> Rows:
     """Class HMMs on `share` of the training set, and SVMs on the rest, in each of the paper's score spaces."""
     generative, rest = hold_back(split, share)
-    for name, space in SPACES.items():
-        features = space(gaussian_hmm(STATES), random_state=split.seed, **OPTIONS)
+    for name in SPACES if share == COMPARED else ["Terms"]:
+        features = SPACES[name](gaussian_hmm(STATES), random_state=split.seed, **OPTIONS)
         values = features.fit(angles[generative], split.labels[generative]).transform(angles[rest.both])
         yield f"{name}, linear SVM", svm(values, rest, "linear")
         yield f"{name}, RBF SVM", svm(values, rest)
@@ -49,7 +51,7 @@ def main() -> None:
     methods = {
         "default": partial(default, gaussian_hmm(STATES), angles, **OPTIONS),
         "baseline": partial(plain, histograms(angles), "histogram of angles"),
-        "best": partial(shared, gaussian_hmm(32), scales, granularity={"x": ("z", "channel"), "*": "state"}, **OPTIONS),
+        "best": partial(terms_and_scores, gaussian_hmm(32), scales, granularity=BY_CHANNEL, per_class=False, **OPTIONS),
     }
     sweep = {f"HMMs on {share:.0%}": (splits, {"sweep": partial(table_1, angles, share)}) for share in SHARES}
     report({"MPEG-7": (splits, methods), **sweep}, options)

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -79,13 +80,12 @@ def report(columns: Mapping[str, tuple[list[Split], Mapping[str, Method]]], opti
     """Run each column's methods on its splits, and print a Markdown table of means and standard deviations."""
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     start = time.process_time()
-    for name in options.only:
-        for column, (splits, methods) in columns.items():
-            for split in splits if name in methods else ():
-                for row, decision in methods[name](split):
-                    figures[row][column].append(figure := split.score(decision))
-                    used = time.process_time() - start
-                    print(f"[{used:4.0f} s] {column}, seed {split.seed}, {row}: {figure:.2f}", file=sys.stderr)
+    jobs = [(column, split, methods) for column, (splits, methods) in columns.items() for split in splits]
+    for name, (column, split, methods) in product(options.only, sorted(jobs, key=lambda job: job[1].seed)):
+        for row, decision in methods[name](split) if name in methods else ():
+            figures[row][column].append(figure := split.score(decision))
+            used = time.process_time() - start
+            print(f"[{used:4.0f} s] {column}, seed {split.seed}, {row}: {figure:.2f}", file=sys.stderr)
     shown = [column for column in columns if any(column in cells for cells in figures.values())]
     print("| | " + " | ".join(shown) + " |\n|" + "---|" * (len(shown) + 1))
     for row, cells in figures.items():

@@ -28,7 +28,7 @@ SETS = {
 }
 WIDTHS = (4, 8, 12)  # Bins of 4 pixels give the paper's 16 x 16 patches.
 WORDS, TOPICS, BANDS = 175, 40, 4
-OPTIONS = {"max_iter": 50, "dtype": "float32"}
+OPTIONS = {"max_iter": 50, "tol": 0, "infer_sweeps": 30, "dtype": "float32"}
 
 
 def describe(folder: Path) -> tuple[np.ndarray, np.ndarray]:
