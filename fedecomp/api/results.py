@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -20,12 +21,13 @@ from fedecomp.inference.queries import Accuracy, Reader, run_query
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
 from fedecomp.terms import Decomposition, Scores, Terms
-from fedecomp.terms.granularity import resolve
+from fedecomp.terms.granularity import LEVELS, resolve
 
 if TYPE_CHECKING:
     from fedecomp.api.fitted import Fitted
 
 MAX_RESULT_BYTES = 2**34
+_FEW_COLUMNS = 256
 
 Features = Decomposition | Scores
 
@@ -158,7 +160,21 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
 
 def decompose_all(fits: Sequence[Fitted], X: Any, granularity: Any = "state", keep: Any = ()) -> list[Terms]:
     """Each fit's terms, for fits that one call of `fit_groups` made."""
-    return _features(fits, X, "None" if granularity is None else granularity, keep)
+    if not isinstance(granularity, str) or granularity not in LEVELS[:3] or keep or isinstance(X, Stream):
+        return _features(fits, X, "None" if granularity is None else granularity, keep)
+    # Adding up the terms by state saves compiling a coarser reader, wherever they are few.
+    with jax.enable_x64(True):
+        plan = fits[0].bound(X).schema.plan
+        by_state, coarse = (features_for(plan, level, (), {})[0] for level in ("state", granularity))
+    if (
+        not isinstance(by_state, Decomposition)
+        or sum(math.prod(a.size for a in s.axes) for s in by_state.splits) > _FEW_COLUMNS
+    ):
+        return _features(fits, X, granularity, keep)
+    members, columns = by_state.coarsened(coarse), coarse.columns
+    return [
+        Terms(terms.values @ members.astype(terms.values.dtype), columns) for terms in _features(fits, X, "state", ())
+    ]
 
 
 def scores_all(fits: Sequence[Fitted], X: Any, keep: Any = ()) -> list[Terms]:

@@ -66,6 +66,10 @@ class Conjugate(ABC):
     def log_normalizer(self, natural: Arrays) -> Any:
         """log of the integral of exp(natural . statistics), one per draw."""
 
+    def is_proper(self, natural: Arrays) -> Any:
+        """One per draw."""
+        return jnp.isfinite(self.log_normalizer(natural))
+
     def entropy(self, natural: Arrays) -> Any:
         """E[log q], one per draw: signed as it enters the free energy."""
         normalizer = self.log_normalizer(natural)
@@ -105,6 +109,9 @@ class _Dirichlet(Conjugate):
     def log_normalizer(self, natural: Arrays) -> Any:
         alpha = natural[0] + 1
         return log_gamma(alpha).sum(-1) - log_gamma(alpha.sum(-1))
+
+    def is_proper(self, natural: Arrays) -> Any:
+        return (natural[0] > -1).all(-1)
 
     def distribution(self, natural: Arrays) -> Any:
         return dist.Dirichlet(natural[0] + 1)
@@ -159,6 +166,9 @@ class _Gamma(Conjugate):
     def log_normalizer(self, natural: Arrays) -> Any:
         shape, rate = self._shape_rate(natural)
         return log_gamma(shape) - shape * jnp.log(rate) - math.log(abs(self.exponent))
+
+    def is_proper(self, natural: Arrays) -> Any:
+        return natural[0] < 0
 
     def mean(self, natural: Arrays) -> Any:
         shape, rate = self._shape_rate(natural)

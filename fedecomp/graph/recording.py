@@ -186,8 +186,7 @@ def _constant(name: str, option: str, value: Any, shape: tuple[int, ...]) -> np.
     try:
         return np.broadcast_to(np.asarray(value, np.float64), shape)
     except (ValueError, jax.errors.TracerArrayConversionError) as error:
-        raise NotConstant(f"{option}= of {name!r} must be a constant array that fits the shape {shape}."
-        ) from error
+        raise NotConstant(f"{option}= of {name!r} must be a constant array that fits the shape {shape}.") from error
 
 
 def _checked_mask(name: str, mask: np.ndarray, support: Any) -> np.ndarray:

@@ -38,10 +38,19 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
         gradient = tuple(part * variable.mask for part in gradient)
     natural = conjugate.natural(gradient, around[0].data)
     if unit.point:
-        old = scope.value(name).expand(named | own)
-        value = conjugate.mean(natural) if starting else conjugate.mode(natural, old.data)
-        scope.beliefs.continuous[name] = {"value": Tensor(jnp.where(jnp.isfinite(value), value, old.data), old.dims)}
+        point = scope.value(name).expand(named | own)
+        value = conjugate.mean(natural) if starting else conjugate.mode(natural, point.data)
+        scope.beliefs.continuous[name] = {
+            "value": Tensor(jnp.where(jnp.isfinite(value), value, point.data), point.dims)
+        }
         return
+    if old := scope.beliefs.continuous[name].get("natural"):
+        # Rounding can carry a sum of squares below zero, most of all in float32. The old Q is then kept.
+        valid = conjugate.is_proper(natural)
+        natural = tuple(
+            jnp.where(valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim)), x, y.data)
+            for x, y in zip(natural, old, strict=True)
+        )
     draws = (*named, *variable.dims[: len(variable.dims) - conjugate.event_dims])
     scope.beliefs.continuous[name] = {
         "natural": tuple(Tensor(eta, m.dims) for eta, m in zip(natural, around, strict=True))

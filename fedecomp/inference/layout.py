@@ -20,10 +20,8 @@ _CHUNK = {"cpu": 2**16, "other": 2**26}
 _STACK = 2**20
 _LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
-_LIGHT = 2**25
+_LIGHT, _SMALL = 2**25, 2**18
 _FREE_PADDING = 2**19
-# Small data sets are padded to this many cells, so that they all have one shape.
-_SMALLEST_CHUNK = 2**17
 # The samples that a chunk holds even if that outgrows the cache, and the cells at which that stops. A scan pays
 # for every step, so it wants about _STEP cells in each.
 _LANES = (32, 2**18)
@@ -165,19 +163,23 @@ def plan_buckets(
         exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
         exact |= {plate for plate, length in graph.plates.items() if length}
         lengths = rounded or tight
-        size = _chunk_size(cells(lengths), len(samples) / groups, *lanes) if len(samples) > 1 else 1
-        depth = max(1, min(int(_STACK / cells(lengths) / size), 32)) if len(samples) > 1 else 1
         light = len(samples) * cells(tight) * passes < _LIGHT
+        size = _chunk_size(cells(lengths), len(samples) / groups, *((_FEWEST_LANES, _SMALL) if light else lanes), light)
+        depth = max(1, min(int(_STACK / cells(lengths) / size), 32))
         buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth, light))
     return buckets
 
 
-def _chunk_size(cells: float, samples: float, lanes: int, most: float) -> int:
-    """As many samples as fit the cache. Loops are vectorised across `lanes` of them, or else within a single one."""
+def _chunk_size(cells: float, samples: float, lanes: int, most: float, light: bool) -> int:
+    """As many samples as fit the cache. Loops are vectorised across `lanes` of them, or else within a single one.
+
+    A light job's size does not depend on its number of samples, so all small data sets share one compilation.
+    """
 
     def fitting(budget: float) -> int:
         return 1 << max(0, int(math.log2(budget / cells)))
 
-    size = max(fitting(_CHUNK.get(jax.default_backend(), _CHUNK["other"])), min(lanes, fitting(most)))
-    size = min(size, max(_ladder(samples, 2), min(fitting(_SMALLEST_CHUNK), 4096)))
+    chunk = _CHUNK.get(jax.default_backend(), _CHUNK["other"])
+    size = max(fitting(chunk // 8 if light else chunk), min(lanes, fitting(most)))
+    size = min(size, 256 if light else _ladder(samples, 2))
     return size if size >= min(lanes, _FEWEST_LANES) else 1

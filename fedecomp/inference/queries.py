@@ -18,8 +18,8 @@ from fedecomp.inference.energy import expected_log_density
 from fedecomp.inference.kernels import Kernel, Stack
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
-from fedecomp.inference.state import Chunk, Shared
-from fedecomp.inference.sweeps import infer
+from fedecomp.inference.state import Beliefs, Chunk, Shared
+from fedecomp.inference.sweeps import converge, start, sweep
 from fedecomp.tensors import LOG_ZERO, SAMPLE
 
 Reader = Callable[[Network, Scope], Any]
@@ -38,13 +38,39 @@ def is_sound(energy: Any) -> Any:
     return np.abs(energy) < abs(LOG_ZERO) * 1e-6
 
 
+@functools.lru_cache(maxsize=64)
+def _converging(network: Network) -> Kernel:
+    """Compiled apart from the last sweep, so that all readers share it."""
+
+    def run(chunk: Chunk, tolerance: Any, shared: Shared, tables: Tables, sweeps: Any, mode: str) -> Any:
+        beliefs, exact = converge(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance)
+        return None, (beliefs, ~exact)
+
+    return Kernel(run, ["mode"])
+
+
 @functools.lru_cache(maxsize=256)
-def _kernel(network: Network, reader: Reader | None) -> Kernel:
-    def query(chunk: Chunk, tolerance: Any, shared: Shared, tables: Tables, sweeps: Any, mode: str) -> Any:
-        scope, result = infer(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance)
+def _reading(network: Network, reader: Reader | None) -> Kernel:
+    def run(chunk: Chunk, beliefs: Beliefs | None, shared: Shared, tables: Tables, mode: str) -> Any:
+        scope = network.scope(shared, tables, chunk).fork(beliefs)
+        if beliefs is None:
+            start(network, scope)
+        result = sweep(network, scope, mode, closing=True)
         return None, (~result.exact, result.energy, reader and reader(network, scope))
 
-    return Kernel(query, ["mode"])
+    return Kernel(run, ["mode"])
+
+
+def _query(network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, sweeps: int) -> Any:
+    """The free energies and the reader's result, on scaled probabilities if they stay in range, and else on logarithms."""
+    for mode in ("fast", "safe"):
+        beliefs, strayed = None, False
+        if network.iterative:
+            beliefs, strayed = _converging(network)(stack, tolerance, None, *numbers, sweeps, mode=mode)[1]
+        inexact, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
+        if not (np.asarray(inexact).any() or np.asarray(strayed).any()):
+            break
+    return results
 
 
 def _rows(tree: Any, count: int) -> Any:
@@ -64,7 +90,7 @@ def run_query(
 
     The reader's arrays have the samples first.
     """
-    kernel, lengths = _kernel(batches.network, reader), np.maximum(batches.data.sample_lengths(), 1)
+    lengths = np.maximum(batches.data.sample_lengths(), 1)
 
     def work(worker: int) -> None:
         placed = batches.place(parameters, worker)
@@ -73,9 +99,7 @@ def run_query(
             stack = jax.device_put(stack) if len(parameters) > 1 else stack
             tolerance = batches.cut(accuracy.tolerance * lengths[batches.padded(i)], i)
             for which, numbers in enumerate(placed):
-                inexact, *results = kernel(stack, tolerance, None, *numbers, accuracy.sweeps, mode="fast")[1]
-                if np.asarray(inexact).any():
-                    results = list(kernel(stack, tolerance, None, *numbers, accuracy.sweeps, mode="safe")[1][1:])
+                results = _query(batches.network, reader, stack, tolerance, numbers, accuracy.sweeps)
                 energy, read = _rows(results, len(samples))
                 if not is_sound(energy).all():
                     _explain_failure(batches.network, stack, tolerance, numbers, samples, energy, during)
@@ -93,7 +117,7 @@ def _explain_failure(
     network: Network, stack: Stack, tolerance: Any, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
 ) -> None:
     row = int(np.argmin(is_sound(energy)))
-    terms = _rows(_kernel(network, _by_factor)(stack, tolerance, None, *numbers, 1, mode="safe")[1][2], row + 1)[row]
+    terms = _rows(_query(network, _by_factor, stack, tolerance, numbers, 1)[1], row + 1)[row]
     factors = [factor for factor in network.densities if not factor.variable.shared]
     # A NaN spreads through Q to every factor, and it most often starts at an observation.
     culprits = [f for f, term in zip(factors, terms, strict=True) if not is_sound(term)] or factors

@@ -124,17 +124,25 @@ def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[A
     return parts
 
 
-def sweep(network: Network, scope: Scope, mode: str) -> Sweep:
-    """Update every block once."""
+def _update(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]) -> list[Tensor]:
+    """Update one block, and return its parts of the free energy."""
+    block = network.blocks[i]
+    for unit in block.units:
+        update_unit(network, scope, unit)
+    if block.alternating:
+        _alternate(network, scope, i, mode)
+    exact = bool(block.steps) and not block.alternating
+    return _eliminate(network, scope, i, mode, checks) if exact else _entropies(scope, block.names)
+
+
+def sweep(network: Network, scope: Scope, mode: str, closing: bool = False) -> Sweep:
+    """Update every block once. A `closing` sweep ends with the first block again, which makes it the best given the rest."""
+    order, checks = list(network.blocks), list[Any]()
+    if closing and len(order) > 1 and network.iterative:
+        _update(network, scope, order[0], mode, checks)
+        order = [*order[1:], order[0]]
     parts = [Tensor(np.zeros(scope.sizes[SAMPLE]), (SAMPLE,))]
-    checks: list[Any] = []
-    for i, block in network.blocks.items():
-        for unit in block.units:
-            update_unit(network, scope, unit)
-        if block.alternating:
-            _alternate(network, scope, i, mode)
-        exact = bool(block.steps) and not block.alternating
-        parts += _eliminate(network, scope, i, mode, checks) if exact else _entropies(scope, block.names)
+    parts += [part for i in order for part in _update(network, scope, i, mode, checks)]
     parts.append(expected_log_density(scope, [term for density in network.loose for term in density.terms]).scale(-1))
     return Sweep(add(parts).data, jnp.all(jnp.array(checks, bool)))
 
@@ -216,11 +224,8 @@ def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any
     return scope.fork(beliefs), exact
 
 
-def infer(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any) -> tuple[Scope, Sweep]:
-    """Q for each sample, from `start` to convergence."""
+def converge(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any) -> tuple[Beliefs, Any]:
+    """From `start`, what each sample carries into its last sweep, and whether all stayed in range."""
     start(network, scope)
-    exact = True
-    if network.iterative:
-        scope, exact = repeat(network, scope, mode, count - 1, tolerance)
-    result = sweep(network, scope, mode)
-    return scope, Sweep(result.energy, result.exact & exact)
+    scope, exact = repeat(network, scope, mode, count - 1, tolerance)
+    return scope.beliefs, exact

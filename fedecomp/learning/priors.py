@@ -18,8 +18,9 @@ _SPREAD_SHARE = 1e-2
 # ... and at least this share is added in the end, however many observations there are, or squares would cancel.
 _SPREAD_FLOOR = 1e-7
 _DEFAULT_SMOOTHING = 1e-2
-# The share of `smoothing` that each sample adds to the prior of a guarded parameter without a closed form.
-_GUARD = 0.1
+# The share of `smoothing` that each sample adds to the prior of a guarded parameter without a closed form. That prior
+# is steep, so it is slight near the typical value and firm some 30 times above or below it.
+_GUARD = 0.3
 _WIDE = 10.0
 
 
@@ -73,14 +74,16 @@ def _wide_normal(scope: Scope, name: str) -> Any:
 def _penalty(scope: Scope, variable: Variable, smoothing: Smoothing) -> Any:
     """For a parameter without a closed form: zero at its typical value, and unbounded toward each edge."""
     value, typical = scope.shared.values[variable.name], scope.shared.typical[variable.name]
-    count = smoothing.count * (1 + _GUARD * smoothing.samples if variable.name in scope.plan.guarded else _SPREAD_SHARE)
+    guarded = variable.name in scope.plan.guarded
+    count = smoothing.count * (_GUARD * smoothing.samples if guarded else _SPREAD_SHARE)
     support = variable.support
     if variable.mask is not None:
         value = jnp.where(variable.mask, value, jnp.where(typical == 0, 1, typical))
     if support is constraints.real:
         return -count * (((value - typical) / scope.shared.units[variable.name]) ** 2).sum()
     if support is constraints.positive or support is constraints.nonnegative:
-        return -count * (value / typical + typical / value - 2).sum()
+        ratio = (value / typical) ** (1 + guarded)
+        return -count * (ratio + 1 / ratio - 2).sum()
     if support is constraints.simplex or support is constraints.unit_interval:
         return smoothing.count * (jnp.log(value).sum() + (0 if support.event_dim else jnp.log1p(-value).sum()))
     if support is constraints.positive_definite or support is constraints.lower_cholesky:

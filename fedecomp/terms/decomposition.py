@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from fedecomp.inference.energy import expected_log_density, expected_log_q
 from fedecomp.inference.network import Network
@@ -42,6 +44,15 @@ class Decomposition:
 
     def columns(self) -> Sequence[Column]:
         return [Column(kind, name, dict(place) | at) for kind, name, place, sizes in self.groups for at in cells(sizes)]
+
+    def coarsened(self, other: Any) -> np.ndarray:
+        """The 0-1 matrix that adds these columns up to those of a decomposition that splits no factor."""
+        targets = {
+            mine.heading: list(other.groups).index(its.heading)
+            for mine, its in zip(self.splits, other.splits, strict=True)
+        }
+        widths = [math.prod(size for _, size in heading[3]) for heading in self.groups]
+        return np.eye(len(other.groups))[np.repeat([targets[heading] for heading in self.groups], widths)]
 
     def __call__(self, network: Network, scope: Scope) -> Any:
         parts = [
