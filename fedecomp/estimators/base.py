@@ -111,7 +111,7 @@ class ModelEstimator(BaseEstimator):
             self.classes_, codes = check_labels(y, weight)
             groups = [np.flatnonzero(used & (codes == code)) for code in range(len(self.classes_))]
         else:
-            vars(self).pop("classes_", None)
+            self.__dict__.pop("classes_", None)
             groups = [np.flatnonzero(used)]
         self.models_ = self._fit_groups(X, groups, weight)
         self.n_iter_ = max(fit.n_iter for fit in self.models_)

@@ -27,7 +27,7 @@ def record_table(estimator: Any, X: Any) -> None:
     """Set `n_features_in_` and `feature_names_in_`, which only a table has."""
     vars(estimator).pop("n_features_in_", None)
     vars(estimator).pop("feature_names_in_", None)
-    if len(shape := getattr(X, "shape", ())) == 2:
+    if len(shape := list(getattr(X, "shape", ()))) == 2:
         estimator.n_features_in_ = shape[1]
     names = list(getattr(X, "columns", ()))
     if names and all(isinstance(name, str) for name in names):
@@ -43,8 +43,8 @@ def shape_hints(estimator: Any, X: Any) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        shape, expected = getattr(X, "shape", ()), getattr(estimator, "n_features_in_", None)
-        if expected is not None and shape == (expected,):
+        shape, expected = list(getattr(X, "shape", ())), getattr(estimator, "n_features_in_", None)
+        if expected is not None and shape == [expected]:
             hint = "Reshape your data with X[None] if it is one sample."
         elif expected is not None and len(shape) == 2 and shape[1] != expected:
             hint = (

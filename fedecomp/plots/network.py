@@ -38,7 +38,7 @@ def graph(model: Model, X: Any, *, ax: Axes | None = None) -> Figure:
     axes.set(xlim=(low[0], high[0]), ylim=(low[1], high[1]), aspect="equal", title=model.name)
     axes.set_axis_off()
 
-    colours = {}
+    colours: dict[str, str] = {}
     for index, block in enumerate(explanation.blocks):
         colours |= dict.fromkeys(block, f"C{index}")
         axes.plot([], [], "o", color=f"C{index}", alpha=0.5, label=_wrapped(block))

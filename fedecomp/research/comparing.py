@@ -106,8 +106,8 @@ def compare_granularities(
         features = FreeEnergyFeatures(model if q is None else model.with_q(q), random_state=random_state, **options)
         for train, test in splits:
             fold = take_samples(X, train), y[train], take_samples(X, test), y[test]
-            for granularity, kind, *result in _score(features, classifier, _named(granularities), kinds, *fold):
-                results[name, granularity, kind].append(tuple(result))
+            for granularity, kind, size, score in _score(features, classifier, _named(granularities), kinds, *fold):
+                results[name, granularity, kind].append((size, score))
     rows = []
     for setting, found in results.items():
         columns, folds = zip(*found, strict=True)
