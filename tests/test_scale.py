@@ -9,10 +9,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import shares
 from numpy.testing import assert_allclose
 
 import fedecomp as fd
-import shares
 from fedecomp import models
 
 POINTS = np.random.default_rng(0).normal(size=(900, 2)) + 4 * np.random.default_rng(1).integers(3, size=(900, 1))

@@ -40,7 +40,8 @@ class Checkpoint:
         check_model(header, arrays, self.bind(run).schema.plan, self.path)
         if state is None or state["problem"] != self.problem:
             raise FormatError(
-                f"{self.path} is no checkpoint of this fit: its data or options differ. Give another path, or delete it."
+                f"{self.path} is no checkpoint of this fit: its data or options differ. "
+                "Give another path, or delete it."
             )
         best = state["best"] and storage.decode_run(state["best"], arrays)
         return Progress(state["seed"], state["start"], run, best, [arrays[i] for i in state["beliefs"]])

@@ -25,10 +25,8 @@ from fedecomp.learning.processes import Team
 _USUAL_PASSES = 100
 
 
-def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    weights = np.array(sample_weight, np.float64)
+def checked_weights(sample_weight: Any, count: int, groups: Sequence[np.ndarray] | None = None) -> np.ndarray | None:
+    weights = np.broadcast_to(1.0, count) if sample_weight is None else np.array(sample_weight, np.float64)
     if weights.shape != (count,):
         raise DataError(
             f"sample_weight has the shape {weights.shape}, but X has {count} samples. Give one weight for each."
@@ -37,7 +35,10 @@ def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
         raise DataError(
             f"sample_weight is {weights[sample]} for sample {sample}. Weights must be finite and not negative."
         )
-    return weights
+    for i, share in enumerate([weights] if groups is None else (weights[group] for group in groups)):
+        if not share.any():
+            raise DataError(f"{'X' if groups is None else f'Group {i}'} has no sample with a weight above zero.")
+    return None if sample_weight is None else weights
 
 
 def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Batches:
@@ -47,28 +48,22 @@ def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups:
 def _in_memory(
     declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options, team: Team
 ) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    schema, data = Schema.settle(declaration, X) if team.size == 1 else (settle_in_parts(declaration, X, team), None)
-    read: list[Any] = []
-
-    def survey_share() -> Survey:
-        share = schema.encode(X) if data is None else data
-        read.extend([share, checked_weights(options.sample_weight, len(share))])
-        for i, group in enumerate([slice(None)] if groups is None else groups):
-            if not np.any((np.ones(len(share), bool) if read[1] is None else read[1])[group]):
-                raise DataError(f"{'X' if groups is None else f'Group {i}'} has no sample with a weight above zero.")
-        return Survey.of(schema, *read)
-
-    survey = Survey.merged(team.gather(survey_share))
-    whole = lay_out(
-        network_for(schema.plan, survey.missing, options.dtype), *read, 1 if groups is None else len(groups)
-    )
+    if team.size == 1:
+        schema, data = Schema.settle(declaration, X)
+    else:
+        schema = settle_in_parts(declaration, X, team)
+        data = team.together(lambda: schema.encode(X))
+    members: Sequence[Any] = [slice(None)] if groups is None else groups
+    weights = team.together(lambda: checked_weights(options.sample_weight, len(data), groups))
+    survey = Survey.merged(team.gather(lambda: Survey.of(schema, data, weights)))
+    whole = lay_out(network_for(schema.plan, survey.missing, options.dtype), data, weights, len(members))
 
     def corpus(group: Any) -> Corpus:
         chosen = np.zeros(len(whole.data), bool)
         chosen[group] = True
         return Corpus.in_memory([whole.only(chosen)], team)
 
-    return schema, survey, map(corpus, [slice(None)] if groups is None else groups)
+    return schema, survey, map(corpus, members)
 
 
 def _streamed(

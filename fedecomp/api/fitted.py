@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Fitted:
-    """What `Model.fit` and `Model.with_params` return. Results are NumPy, and a sample's never depend on the others'."""
+    """What `Model.fit` and `Model.with_params` return.
+
+    Results are NumPy, and a sample's never depend on the others'.
+    """
 
     def __init__(self, model: Model, bound: Bound) -> None:
         self.model, self._bound = model, bound
@@ -82,7 +85,7 @@ class Fitted:
         return list(columns()) if reader.width else []
 
     def scores(self, X: Any, keep: Any = ()) -> Terms:
-        """Fisher scores: each sample's gradient of -F, with probabilities as logits and positive numbers as logarithms."""
+        """Fisher scores: each sample's gradient of -F in unconstrained coordinates, such as logits."""
         return results.scores_all([self], X, keep)[0]
 
     def posterior(self, X: Any, distributions: bool = False, variables: Sequence[str] | None = None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fedecomp.api.checkpoints import Checkpoint
 from fedecomp.api.corpora import checked_weights, lay_out, read_corpora
 from fedecomp.api.results import Bound
 from fedecomp.api.schema import network_for
-from fedecomp.errors import DataError, DeclarationError
+from fedecomp.errors import DeclarationError
 from fedecomp.graph import Graph
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.em import Progress, Trainer, data_scales
@@ -85,10 +85,8 @@ def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
     with jax.enable_x64(True):
         schema, run, team = bound.schema, bound.run, Team.of(options.distributed)
         given_starts(schema.plan.graph, run.shared.values, options.fixed)
-        data = schema.encode(X)
-        weights = checked_weights(options.sample_weight, len(data))
-        if weights is not None and not weights.any():
-            raise DataError("X has no sample with a weight above zero.")
+        data = team.together(lambda: schema.encode(X))
+        weights = team.together(lambda: checked_weights(options.sample_weight, len(data)))
         patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
         network = network_for(
             schema.plan, {name: max(p.get(name, 0) for p in patterns) for name in data.missing}, bound.dtype

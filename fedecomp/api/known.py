@@ -45,7 +45,10 @@ class _Probe:
 
 
 def _sizes_from(declaration: Declaration, params: Mapping[str, np.ndarray]) -> dict[str, int]:
-    """A parameter's axis gives a size if it follows that size through two runs. A run that fails may leave more to find."""
+    """A parameter's axis gives a size if it follows that size through two runs.
+
+    A run that fails may leave more to find.
+    """
     sizes = {name: len(labels) for name, labels in declaration.categories.items()}
     while True:
         probes = [_Probe(first, sizes) for first in (101, 211)]
@@ -110,7 +113,8 @@ class Known(Fitted):
             for spec in schema.inputs:
                 if spec.labels is not None and len(spec.labels) < spec.size and spec.name not in declaration.categories:
                     raise DataError(
-                        f"Input {spec.name!r} shows {len(spec.labels)} labels for {spec.size} categories, so their order "
+                        f"Input {spec.name!r} shows {len(spec.labels)} labels for {spec.size} "
+                        "categories, so their order "
                         "is unknown. List them in fd.model(categories=...)."
                     )
             self._settled = self._bind(replace(schema, lengths=None))
@@ -123,7 +127,8 @@ class Known(Fitted):
     def save(self, path: Path) -> None:
         if self._settled is None:
             raise DataError(
-                "Known parameters have no categories or sizes to save until they have seen data. Call free_energy(X) first."
+                "Known parameters have no categories or sizes to save until they have seen data. "
+                "Call free_energy(X) first."
             )
         super().save(path)
 

@@ -47,7 +47,7 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
     results: dict[Any, Any] = {}
 
     def receive(_: int, samples: np.ndarray, energy: np.ndarray, read: dict[str, tuple[np.ndarray, ...]]) -> None:
-        for name, part, array in ((name, part, array) for name in names for part, array in enumerate(read[name])):
+        for name, (part, array) in ((n, found) for n in names for found in enumerate(read[n])):
             if even[name]:
                 array = array[:, *map(slice, lengths[name][0])]
                 results.setdefault((name, part), np.empty((len(data), *array.shape[1:]), array.dtype))[samples] = array

@@ -136,13 +136,15 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
         )
         if (size := len(fits) * len(data) * reader.width * dtype.itemsize) > MAX_RESULT_BYTES:
             raise LimitError(
-                f"{len(data):,} samples with {len(fits) * reader.width:,} columns take {size / 2**30:,.0f} GiB; the limit is "
+                f"{len(data):,} samples with {len(fits) * reader.width:,} columns take "
+                f"{size / 2**30:,.0f} GiB; the limit is "
                 f'{MAX_RESULT_BYTES >> 30}. Pass fewer samples at a time, or use a coarser granularity such as "state".'
             )
         for plate, length in reader.whole_plates.items():
             for sample in np.flatnonzero(data.lengths[plate] != length)[:1]:
                 raise DataError(
-                    f"Sample {sample} has {data.lengths[plate][sample]} elements along {plate!r}, but the fit keeps {length}. "
+                    f"Sample {sample} has {data.lengths[plate][sample]} elements along {plate!r}, but "
+                    f"the fit keeps {length}. "
                     f'Pool the plate into runs, as in keep={{"{plate}": 4}}.'
                 )
         results = np.empty((len(fits), len(data), reader.width), dtype)

@@ -138,7 +138,7 @@ def sample(
     graph = trace(schema.declaration, schema.sizes, sampling=True)
     for name, size in sizes.items():
         if (
-            name not in graph.plates | graph.sizes
+            name not in {**graph.plates, **graph.sizes}
             or (graph.plates.get(name) or graph.sizes.get(name, size)) != size
             or size < 1
         ):

@@ -74,7 +74,8 @@ def check_model(header: Mapping[str, Any], arrays: storage.Arrays, plan: Plan, p
         if stored.get(name) != found.get(name) or list(stored).index(name) != list(found).index(name):
             raise FormatError(
                 f"{path} holds a fit of another model than {plan.graph.name}: there {name!r} is "
-                f"{stored.get(name, 'absent')}, and here it is {found.get(name, 'absent')}, or it is declared in another "
+                f"{stored.get(name, 'absent')}, and here it is {found.get(name, 'absent')}, or it is "
+                "declared in another "
                 "place. Pass the model that was fitted, with the same arguments."
             )
     checksums = storage.checksums(plan, storage.decode_run(header["fits"][0], arrays).shared)

@@ -44,13 +44,16 @@ def settle_in_parts(declaration: Declaration, X: Any, team: Team) -> Schema:
             labels[name] = orders[0] if len(orders) == 1 else tuple(sorted(set().union(*orders)))
             sizes[name] = len(labels[name])
     informed = replace(declaration, categories={**declaration.categories, **labels})
-    schema = _first(X, lambda part: Schema.settle(informed, part, sizes)[0])
+    schema = team.together(lambda: _first(X, lambda part: Schema.settle(informed, part, sizes)[0]))
     inputs = tuple(replace(spec, inferred=spec.inferred or spec.name in labels) for spec in schema.inputs)
     return replace(schema, declaration=declaration, inputs=inputs)
 
 
 class Survey(NamedTuple):
-    """What a fit needs to know of its samples before it starts. `moments` holds each real input's count, mean and variance."""
+    """What a fit needs to know of its samples before it starts.
+
+    `moments` holds each real input's count, mean and variance.
+    """
 
     missing: Mapping[str, int]
     lengths: Mapping[str, int]

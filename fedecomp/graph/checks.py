@@ -71,7 +71,8 @@ def _check_constraints(graph: Graph, factor: Factor) -> None:
                 if form and form.plain and any(graph[name].support is support for support in too_wide):
                     raise DeclarationError(
                         f"{name!r} is the {argument} of {factor.variable.source!r}, which must be {suggestion}, but it "
-                        f"ranges over {graph[name].support}. Declare it with the constraint or a distribution that is {suggestion}."
+                        f"ranges over {graph[name].support}. Declare it with the constraint or a "
+                        f"distribution that is {suggestion}."
                     )
 
 

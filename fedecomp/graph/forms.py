@@ -101,7 +101,7 @@ def selection(link: Link, name: str) -> tuple[Link, Callable[..., Any]]:
     multipliers and powers on the way.
     """
     program, tracked = link.program, _forms(link, name)
-    path, node = [], link.node
+    path, node = list[tuple[Op, int]](), link.node
     while node in program.producers:
         op = program.producers[node]
         node = next(i for i in op.inputs if i in tracked)

@@ -88,7 +88,7 @@ class Discovery(_Listener):
                 f'The plate {name!r} has no length. Name it as an axis, as in data={{"x": "{name}"}}, or give it size=.'
             )
         if size is not None and (
-            not isinstance(size, Integral) or size < 1 or self.plates.get(name) not in (None, size)
+            not isinstance(size, Integral) or int(size) < 1 or self.plates.get(name) not in (None, size)
         ):
             raise DeclarationError(f"The plate {name!r} needs one positive whole number as its size; got {size!r}.")
         self.plates[name] = self.plates.get(name) if size is None else int(size)
@@ -113,7 +113,7 @@ class Discovery(_Listener):
 
     def param(self, name: str, shape: Any, constraint: Any, prior: Any, init: Any, mask: Any, per_sample: bool) -> Any:
         shape = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-        if not all(isinstance(n, Integral) and n > 0 for n in shape):
+        if not all(isinstance(n, Integral) and int(n) > 0 for n in shape):
             raise DeclarationError(f"The shape of {name!r} must be positive whole numbers; got {shape}.")
         shape = tuple(map(int, shape))
         support = plain_support(constraint) if isinstance(constraint, constraints.Constraint) else None
@@ -227,7 +227,8 @@ class Recording(_Listener):
     def _value(self, name: str, rename: Callable[[str], str] = str) -> Any:
         if name not in self.found.variables:
             raise DeclarationError(
-                f"{name!r} appeared only when the body ran again. It must declare the same variables on each run, and none inside then=."
+                f"{name!r} appeared only when the body ran again. "
+                "It must declare the same variables on each run, and none inside then=."
             )
         variable = self.found.variables[name]
         copies = [self.inputs[rename(copy.name)] for copy in variable.copies()]

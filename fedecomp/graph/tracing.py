@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import errors
 
 from fedecomp.errors import DeclarationError
 from fedecomp.graph.checks import check_graph
@@ -24,10 +25,10 @@ from fedecomp.tensors import plate_dim
 __all__ = ["KEY", "Sizes", "parameter_shapes", "trace"]
 
 _FIXES = {
-    jax.errors.TracerBoolConversionError: "Python's `if` cannot branch on it. Index a table with it, or use jnp.where.",
-    jax.errors.TracerArrayConversionError: "NumPy cannot compute with it or index by it. Use jax.numpy, as in jnp.asarray(table)[z].",
-    jax.errors.TracerIntegerConversionError: "a list or range cannot take it. Index a JAX array, as in jnp.stack(items)[z].",
-    jax.errors.ConcretizationTypeError: "it cannot become a Python number. Keep to jax.numpy.",
+    errors.TracerBoolConversionError: "Python's `if` cannot branch on it. Index a table with it, or use jnp.where.",
+    errors.TracerArrayConversionError: "NumPy cannot take it. Use jax.numpy, as in jnp.asarray(table)[z].",
+    errors.TracerIntegerConversionError: "a list cannot take it. Index a JAX array, as in jnp.stack(items)[z].",
+    errors.ConcretizationTypeError: "it cannot become a Python number. Keep to jax.numpy.",
 }
 
 

@@ -144,7 +144,8 @@ class Batches:
             event = tuple(range(own - factor.event_dims, own))
             if (partly := np.argwhere(present.any(event) & ~present.all(event))).size:
                 raise DataError(
-                    f"Input {name!r} is partly missing in sample {samples[partly[0, -1]]}, and {factor.distribution} has "
+                    f"Input {name!r} is partly missing in sample {samples[partly[0, -1]]}, and "
+                    f"{factor.distribution} has "
                     "no marginal for that. Fill the gap, or mark the whole vector as missing."
                 )
         return Tensor(present, (*variable.dims, *plate_dims(variable.plates)))
@@ -170,7 +171,10 @@ class Batches:
             raise
 
     def total(self, kernel: Kernel, own: Any, *common: Any, results: dict[int, Any] | None = None) -> Any:
-        """What the kernel sums, over all stacks. `own[i]` goes with stack i, and `results[i]` takes its other results."""
+        """What the kernel sums, over all stacks.
+
+        `own[i]` goes with stack i, and `results[i]` takes its other results.
+        """
 
         def work(worker: int) -> Any:
             placed, total = self.place(common, worker), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
     named = scope.shape(given, variable.plates)
     terms = [term for density in densities for term in density.terms if name in term.local_inputs]
 
-    def energy(moments: tuple[Tensor, ...]) -> jax.Array:
+    def energy(moments: tuple[Tensor, ...]) -> Any:
         trial = scope.fork()
         trial.moments[name] = moments
         # Summed term by term: the parts of the gradient must not be broadcast against each other.

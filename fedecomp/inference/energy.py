@@ -31,7 +31,7 @@ def expected_log_density(
     free: Collection[str] = (),
     extra: Sequence[Operand] = (),
 ) -> Tensor:
-    """E[sum of terms], summed over the plates that are not `inside`, and averaged over the states that are not `free`."""
+    """E[sum of terms], summed over all plates but those `inside`, and averaged over all states but the `free`."""
     results = [Tensor(np.zeros((), scope.dtype))]
     for term in terms:
         factor = term.factor
@@ -106,8 +106,8 @@ def potentials(
     factor, found = density.factor, []
     for name in set(density.summands or ()).intersection(free):
         plates = scope.graph[name].plates
-        log = [density.summands[name](scope), *scope.outside(factor.variable.plates, plates)]  # type: ignore[index]
-        return [Potential(scope.expect(log, (name, *plate_dims(plates)), free), plates)]
+        parts = [density.summands[name](scope), *scope.outside(factor.variable.plates, plates)]  # type: ignore[index]
+        return [Potential(scope.expect(parts, (name, *plate_dims(plates)), free), plates)]
     for term in density.terms:
         tensors = operands(scope, term)
         states = {dim for tensor in tensors for dim in tensor.dims if dim in free}

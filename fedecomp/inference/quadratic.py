@@ -157,6 +157,10 @@ class Quadratic:
         return [(-0.5, (*(a for a in precision if a is not matrix), *pair)), *weighted[1:]]
 
 
+def _reciprocal(source: Atom) -> Atom:
+    return derived(lambda scope: source(scope).map(jnp.reciprocal), [source], (), frozen=True)
+
+
 def _covariance(slots: tuple[tuple[str, str], ...]) -> Atom:
     (a, _), (b, _) = slots
     return Atom(lambda scope: scope.covariance(a, b), frozenset([a, b]), True, ("%0", "%1"), slots)
@@ -224,7 +228,7 @@ def partly_missing_density(plan: Plan, factor: Factor) -> Density:
         return derived(compute, [gain, source], source.axes, frozen=True)
 
     completed = parts + [(-sign, (filled(atoms[0]), *atoms[1:])) for sign, atoms in parts]
-    inverses = [derived(lambda scope, a=a: a(scope).map(jnp.reciprocal), [a], (), frozen=True) for a in scalars]
+    inverses = [_reciprocal(scalar) for scalar in scalars]
     spread = [*quadratic.square(completed), *uncertainty, (1.0, (solve(3, axes, True), *inverses))]
     learning = collect(factor, times([(-0.5, precision)], spread) + logs)
     return Density(factor, terms, learning, tuple(atoms[0] for _, atoms in parts))
@@ -262,7 +266,10 @@ def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Densit
     terms = collect(factor, quadratic.packed(precision, products) + logs)
 
     def potential(scope: Scope, name: str) -> Tensor:
-        """-|rest - table[state]|^2 / 2, up to a constant. Running sums from both ends are shared between the latents."""
+        """-|rest - table[state]|^2 / 2, up to a constant.
+
+        Running sums from both ends are shared between the latents.
+        """
 
         def explained(total: Tensor, other: str) -> Tensor:
             return add(

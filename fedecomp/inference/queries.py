@@ -62,7 +62,7 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
 
 
 def _query(network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, sweeps: int) -> Any:
-    """The free energies and the reader's result, on scaled probabilities if they stay in range, and else on logarithms."""
+    """The free energies and the reader's result, on logarithms if scaled probabilities leave their range."""
     for mode in ("fast", "safe"):
         beliefs, strayed = None, False
         if network.iterative:
@@ -124,7 +124,9 @@ def _explain_failure(
     factor = next((f for f in culprits if f.variable.is_data), culprits[0])
     cause = "is not a number" if math.isnan(energy[row]) else "is infinite: the model gives its values no probability"
     raise NumericalError(
-        f"The free energy of sample {samples[row]} {cause}, in the factor {factor.name!r} ({factor.distribution}){during}. "
-        "Check that the values lie in that distribution's support and that its arguments are valid; a smoothing above 0 "
+        f"The free energy of sample {samples[row]} {cause}, in the factor {factor.name!r} "
+        f"({factor.distribution}){during}. "
+        "Check that the values lie in that distribution's support and that its arguments are valid; "
+        "a smoothing above 0 "
         "keeps probabilities and variances off zero."
     )

@@ -15,7 +15,7 @@ from fedecomp.inference import recursions
 from fedecomp.inference.conjugate import update_conjugate
 from fedecomp.inference.descent import start_descent, update_descent
 from fedecomp.inference.discrete import Elimination, log_of
-from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q, potentials
+from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q, plates_of, potentials
 from fedecomp.inference.gaussian import update_gaussian
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
@@ -136,7 +136,10 @@ def _update(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]
 
 
 def sweep(network: Network, scope: Scope, mode: str, closing: bool = False) -> Sweep:
-    """Update every block once. A `closing` sweep ends with the first block again, which makes it the best given the rest."""
+    """Update every block once.
+
+    A `closing` sweep ends with the first block again, which makes it the best given the rest.
+    """
     order, checks = list(network.blocks), list[Any]()
     if closing and len(order) > 1 and network.iterative:
         _update(network, scope, order[0], mode, checks)
@@ -165,11 +168,9 @@ def carried(network: Network, scope: Scope) -> Beliefs:
     kept = Beliefs({}, {})
     for position, (i, block) in enumerate(network.blocks.items()):
         if position or block.alternating:
-            shapes = {
-                s: scope.shape(s, max((scope.graph[n].plates for n in s), key=len)) for s in _needed(network, block)
-            }
+            shapes = {s: scope.shape(s, plates_of(scope, s)) for s in _needed(network, block)}
             kept.discrete[i] = {states: (scope.joint(states).expand(shape),) for states, shape in shapes.items()}
-        for unit, name in ((unit, name) for unit in block.units for name in unit.names):
+        for unit, name in ((u, n) for u in block.units for n in u.names):
             belief = scope.beliefs.continuous[name]
             if unit.method == "gaussian" or unit.point:
                 belief = _complete(scope, unit, name)
@@ -201,7 +202,7 @@ def _complete(scope: Scope, unit: Unit, name: str) -> dict[str, Tensor]:
 def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any = None) -> tuple[Scope, Any]:
     """Sweep `count` times, and return the scope with what they carry forward and whether all stayed in range.
 
-    With a `tolerance` for each sample, a sample is frozen once a sweep gains less, so that it does not depend on others.
+    With a `tolerance` for each sample, it is frozen once a sweep gains less, and so depends on no other.
     """
 
     def again(state: Any) -> Any:

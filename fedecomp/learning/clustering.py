@@ -23,7 +23,7 @@ def nearest(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
 def _spread_out(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """Greedy k-means++: of a few rows drawn by their squared distance, take the one that helps most."""
     norms = (rows**2).sum(1)
-    chosen, distance = [], np.full(len(rows), np.inf)
+    chosen, distance = list[int](), np.full(len(rows), np.inf)
     for _ in range(count):
         odds = np.cumsum(distance if chosen else np.ones(len(rows)))
         drawn = np.searchsorted(odds, rng.random(2 + int(np.log(count)) if chosen else 1) * odds[-1]).clip(
@@ -54,7 +54,10 @@ def kmeans(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
 
 
 def principal_scores(rows: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Scores of unit variance, (rows, count), and what they leave unexplained. Noise stands in for missing components."""
+    """Scores of unit variance, (rows, count), and what they leave unexplained.
+
+    Noise stands in for missing components.
+    """
     sample = _sampled(rows, _ROWS, rng)
     variances, axes = np.linalg.eigh(sample.T @ sample / len(sample))
     strong = np.flatnonzero(variances > 1e-9 * variances[-1])[::-1][:count]

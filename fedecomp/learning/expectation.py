@@ -93,7 +93,7 @@ _kernels = functools.lru_cache(maxsize=64)(_Kernels)
 
 @dataclass
 class _Part:
-    """By stack: what Q carries from one pass to the next, all of Q if the M-step revisits it, and until when it is "safe"."""
+    """By stack: what Q carries between passes, all of Q if the M-step revisits it, and its last "safe" pass."""
 
     beliefs: dict[int, Beliefs] = field(default_factory=dict)
     held: dict[int, Beliefs] = field(default_factory=dict)
@@ -167,5 +167,5 @@ class Expectation:
         if arrays:
             self.run(shared, tables)
             structure = jax.tree.structure([part.beliefs for part in self._parts.values()])
-            for part, beliefs in zip(self._parts.values(), structure.unflatten(arrays), strict=True):
+            for part, beliefs in zip(self._parts.values(), jax.tree.unflatten(structure, arrays), strict=True):
                 part.beliefs = beliefs

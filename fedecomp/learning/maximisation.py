@@ -50,7 +50,7 @@ def at_points(
     """Parameters at these values. A posterior is a point, with room for a regression's blocks of these `widths`."""
     shared = Shared(dict(values), {}, {}, typical, units)
     scope, moments, deviations = Scope(plan, shared), {}, {}
-    for rule, name in ((rule, name) for rule in plan.rules if rule.posterior for name in rule.names):
+    for name, rule in (item for item in plan.rule_of.items() if item[1].posterior):
         if name in plan.conjugates:
             moments[name] = tuple(scope.moment(name, statistic).data for statistic in plan.conjugates[name].statistics)
         else:
@@ -138,7 +138,7 @@ class Maximiser:
     def _step(
         self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit | None = None
     ) -> Maximised:
-        before, posteriors = shared, {}
+        before, posteriors = shared, dict[str, Uncertainty]()
         for names, update in self.updates.items():
             objective = _Objective(self, names, statistics, smoothing, before, revisit if self.direct(names) else None)
             shared, found = (

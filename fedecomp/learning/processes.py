@@ -42,10 +42,18 @@ class Team:
         leaves, structure = jax.tree.flatten(jax.device_get(tree))
         total = _all_reduce()(np.concatenate([np.zeros(1), *map(np.ravel, leaves)]))[1:]
         parts = np.split(total, np.cumsum([np.size(leaf) for leaf in leaves]))
-        return structure.unflatten(p.reshape(np.shape(x)).astype(x.dtype) for p, x in zip(parts, leaves, strict=False))
+        return jax.tree.unflatten(
+            structure, (p.reshape(np.shape(x)).astype(x.dtype) for p, x in zip(parts, leaves, strict=False))
+        )
 
     def from_first(self, tree: Any) -> Any:
         return self.sum(jax.tree.map(np.zeros_like, tree) if self.rank else tree)
+
+    def together(self, compute: Callable[[], Any]) -> Any:
+        """This process's result, once it is known that none has failed."""
+        results: list[Any] = []
+        self.gather(lambda: results.append(compute()))
+        return results[0]
 
     def gather(self, compute: Callable[[], Any]) -> list[Any]:
         """Every process's JSON-able result. If one finds its data faulty, all raise, so that none is left waiting."""

@@ -81,7 +81,10 @@ def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.nd
 
 
 def find_blocks(network: Network, names: Sequence[str]) -> np.ndarray:
-    """(blocks, width) positions in the parameters laid end to end. Padding, and no masked element, holds their count."""
+    """(blocks, width) positions in the parameters laid end to end.
+
+    Padding, and no masked element, holds their count.
+    """
     graph = network.graph
     starts = dict(zip(names, np.cumsum([0, *(graph[name].size for name in names)]), strict=False))
     total = nodes = sum(graph[name].size for name in names)

@@ -27,7 +27,7 @@ _TRUST_IN_CATEGORIES = 0.8
 
 
 def _observed_below(graph: Graph, name: str) -> tuple[str, ...]:
-    seen, stack = set(), [name]
+    seen, stack = set[str](), [name]
     while stack:
         children = {factor.variable.name for factor in graph.children(stack.pop())} - seen
         seen |= children

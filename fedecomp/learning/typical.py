@@ -161,9 +161,7 @@ def from_parameters(plan: Plan, values: Mapping[str, Any]) -> tuple[dict[str, An
             loc = factor.arguments["loc"]
             local = filter(plan.is_local, loc.inputs)
             replace = {n: Tensor(typical[n], graph[n].dims) if n in typical else None for n in local}
-            mean = scope.evaluate(
-                loc, variable.dims, (), lambda run, v=variable: jnp.broadcast_to(run(), v.shape), replace=replace
-            )  # type: ignore[misc]
-            centre = mean.data.mean(tuple(range(len(variable.shape), mean.data.ndim)))
+            mean = scope.evaluate(loc, variable.dims, replace=replace)
+            centre = jnp.broadcast_to(mean.data.mean(tuple(range(len(loc.shape), mean.data.ndim))), variable.shape)
             typical[variable.name] = jnp.where(jnp.isfinite(centre), centre, 0)
     return typical, units

@@ -85,7 +85,7 @@ def is_temporal(graph: Graph, names: Collection[str]) -> bool:
 
 
 def exact_block(graph: Graph, conjugacy: Conjugacy, names: Sequence[str], point: bool = False) -> Block:
-    """One exact factor over connected latents: the continuous ones given the discrete ones, and those by elimination."""
+    """One exact factor over connected latents: the continuous given the discrete, and those by elimination."""
     discrete = {name for name in names if graph[name].states}
     units = tuple(_unit(graph, conjugacy, group, discrete) for group in components(graph, set(names) - discrete))
     scopes = [members(factor, discrete) for factor in factors_of(graph, discrete)]
@@ -145,7 +145,8 @@ def _unit(graph: Graph, conjugacy: Conjugacy, names: Sequence[str], discrete: se
         for other in given:
             if not set(graph[other].plates) <= plates:
                 raise DeclarationError(
-                    f"{name!r} depends on {current(other)!r} at every element of the plate {graph[other].plates[-1]!r}, "
+                    f"{name!r} depends on {current(other)!r} at every element of the plate "
+                    f"{graph[other].plates[-1]!r}, "
                     f"so an exact factor over both needs {graph[other].states} ** length cells."
                 )
     return Unit(tuple(names), method, given=given)

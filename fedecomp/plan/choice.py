@@ -34,7 +34,7 @@ def _exact_or_none(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> 
         return None
 
 
-def _join_greedily(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> list[Sequence[str]]:
+def _join_greedily(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> list[tuple[str, ...]]:
     """Start from one exact factor for each variable, and join neighbours while that stays cheap."""
     alone = {name: block.cost for name in names if (block := _exact_or_none(graph, conjugacy, [name]))}
 

@@ -144,7 +144,8 @@ class Conjugacy:
         continuous = [v for v in graph.variables.values() if not v.is_data and not v.states]
         gaussian = {v.name for v in continuous if v.shared and _is_gaussian(graph, v)}
         local: list[str] = []
-        # Of two local Gaussians that are multiplied, one must be taken by value; a latent has first claim to a closed form.
+        # Of two local Gaussians that are multiplied, one must be taken by value; a latent has first claim to a closed
+        # form.
         for variable in sorted((v for v in continuous if not v.shared), key=lambda v: v.role == "param"):
             if _is_gaussian(graph, variable) and not any(multiplied(graph, variable.name, other) for other in local):
                 local.append(variable.name)

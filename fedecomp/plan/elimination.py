@@ -26,7 +26,7 @@ class Step:
 
 
 def settle_lag(graph: Graph, names: Collection[str]) -> dict[str, str]:
-    """If a plate's variables among `names` are all from the step before, the renaming that moves them to the present."""
+    """If a plate's variables among `names` are all from the step before, their names in the present."""
     past = [name for name in names if is_lagged(name)]
     present = past and any(not is_lagged(name) and graph[name].plates == graph[past[0]].plates for name in names)
     return {} if present else {name: current(name) for name in past}

@@ -71,6 +71,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
             ) from error
     if newer:
         raise FormatError(
-            f"{path} has format version {header['version']}, newer than the {VERSION} that this fedecomp reads. Upgrade fedecomp."
+            f"{path} has format version {header['version']}, newer than the {VERSION} that this "
+            "fedecomp reads. Upgrade fedecomp."
         )
     return header, arrays

@@ -47,7 +47,7 @@ def _prober(plan: Plan) -> Any:
 
 
 def checksums(plan: Plan, shared: Shared) -> np.ndarray:
-    """(2, factors): a weighted sum of each factor's arguments, with all discrete variables in their first or last state.
+    """(2, factors): a weighted sum of each factor's arguments, with discrete variables in their first or last state.
 
     Other variables stand at their stored or typical values. This tells apart bodies with the same graph.
     """

@@ -99,7 +99,8 @@ def count_columns(widths: Mapping[Any, Sequence[tuple[str, int]]], advice: str) 
     if (total := sum(counts.values())) > MAX_COLUMNS:
         key = max(counts, key=counts.__getitem__)
         raise LimitError(
-            f"This request has {total:,} columns, {counts[key]:,} of them from {key[1]!r} split by {dict(widths[key])}; "
+            f"This request has {total:,} columns, {counts[key]:,} of them from {key[1]!r} split by "
+            f"{dict(widths[key])}; "
             f"the limit is {MAX_COLUMNS:,}. {advice}"
         )
     return total
