@@ -228,6 +228,22 @@ def test_memory_fits_each_model_once(tmp_path, monkeypatch):
     assert len(calls) == 5  # The last is the refit.
 
 
+def test_memory_tells_apart_local_models_of_one_name_and_source(tmp_path, monkeypatch):
+    def with_scale(scale):
+        @fd.model()
+        def local():
+            fd.observe("x", Normal(fd.param("mean", ()), scale))
+
+        return fd.FreeEnergyFeatures(local(), "total", per_class=False, memory=str(tmp_path))
+
+    X = np.array([-1.0, 1.0])
+    narrow, wide = with_scale(1.0), with_scale(2.0)
+    first = narrow.fit_transform(X)
+    np.testing.assert_allclose(wide.fit_transform(X) - first, np.log(2) - 3 / 8)
+    monkeypatch.delattr(Model, "fit_groups")
+    np.testing.assert_allclose(narrow.fit_transform(X), first)
+
+
 def test_a_search_in_two_processes_finds_the_states_and_pickles():
     X, y = sequences(48)
     search = GridSearchCV(fd.GenerativeClassifier(HMM, random_state=0), {"model__states": [1, 2]}, cv=2, n_jobs=2)

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
+from joblib import wrap_non_picklable_objects
 from joblib.func_inspect import get_func_code
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
@@ -36,11 +37,14 @@ FIT_OPTIONS = (
 NESTED = "model__"
 
 
-def _fit_groups(
-    model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, source: str
-) -> list[Fitted]:
-    """What `memory` caches. A model is hashed by its name, so `source` tells an edited body from the old one."""
-    return model.fit_groups(X, groups, progress=progress, **options)
+def _fit_groups(model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, key: Any) -> Any:
+    """What `memory` caches. The model enters the hash through `key`."""
+    return _portable(model.fit_groups(X, groups, progress=progress, **options))
+
+
+def _portable(value: Any) -> Any:
+    """Pickles a model by value where its name cannot be imported, as for one from a script in a worker process."""
+    return wrap_non_picklable_objects(value, keep_wrapper=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -119,9 +123,10 @@ class ModelEstimator(BaseEstimator):
 
     def _fit_groups(self, X: Any, groups: list[np.ndarray], weight: np.ndarray, **changes: Any) -> list[Fitted]:
         options = {name: getattr(self, name) for name in FIT_OPTIONS} | {"sample_weight": weight} | changes
-        fit = check_memory(self.memory).cache(_fit_groups, ignore=["progress"])
+        fit = check_memory(self.memory).cache(_fit_groups, ignore=["model", "progress"])
         model = self._checked_model()
-        return fit(model, X, groups, options, self.progress, get_func_code(model.declaration.body)[0])
+        key = _portable(model), get_func_code(model.declaration.body)[0]  # The source tells an edited body.
+        return fit(model, X, groups, options, self.progress, key).copy()
 
     @contextmanager
     def _reading(self, X: Any) -> Iterator[Any]:

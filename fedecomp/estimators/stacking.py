@@ -82,6 +82,8 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         """Fit on features `X` (samples, columns). With `held_out`, predictions need the samples' `energies`."""
         if not isinstance(self.landmarks, int | np.integer) or self.landmarks < 1:
             raise ValueError(f"landmarks must be a positive integer; got {self.landmarks!r}.")
+        if not self.kernels:
+            raise ValueError("kernels must list at least one (power, standardize, gamma), such as (1, True, None).")
         X, y = validate_data(self, X, y, dtype=(np.float64, np.float32))
         weight = check_weights(sample_weight, len(X))
         self.classes_, codes = check_labels(y, weight)
