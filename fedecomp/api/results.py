@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 MAX_RESULT_BYTES = 2**34
 _FEW_COLUMNS = 256
+# How often a result is taken to be asked for, in judging whether faster code repays its compiling.
+_USUAL_CALLS = 30
 
 Features = Decomposition | Scores
 
@@ -53,7 +55,7 @@ def ask(
 ) -> None:
     """Infer Q for every sample under each of the fits; see `run_query`."""
     network = network_for(bounds[0].schema.plan, data.missing, bounds[0].dtype)
-    passes = len(bounds) * (bounds[0].accuracy.sweeps if network.iterative else 1)
+    passes = len(bounds) * max(_USUAL_CALLS, bounds[0].accuracy.sweeps * network.iterative)
     batches = Batches(network, data, plan_buckets(network, data, passes=passes, **layout))
     run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive)
 

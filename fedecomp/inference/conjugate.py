@@ -12,7 +12,7 @@ from fedecomp.inference.energy import expected_log_density
 from fedecomp.inference.monomials import Density
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import Unit
-from fedecomp.tensors import Tensor
+from fedecomp.tensors import Tensor, materialised
 
 
 def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], starting: bool = False) -> None:
@@ -53,7 +53,8 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
             for x, y in zip(natural, old, strict=True)
         )
     draws = (*named, *variable.dims[: len(variable.dims) - conjugate.event_dims])
+    arrays = {"natural": natural, "moments": map(materialised, conjugate.moments(natural))}
     scope.beliefs.continuous[name] = {
-        "natural": tuple(Tensor(eta, m.dims) for eta, m in zip(natural, around, strict=True))
+        key: tuple(Tensor(x, m.dims) for x, m in zip(xs, around, strict=True)) for key, xs in arrays.items()
     }
     scope.log_q[name] = lambda: [(Tensor(conjugate.entropy(natural), draws), "")]

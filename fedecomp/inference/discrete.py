@@ -27,6 +27,7 @@ from fedecomp.tensors import (
     contract,
     is_state,
     lift,
+    materialised,
     multiply,
     plate_dims,
     reciprocal,
@@ -81,7 +82,7 @@ class Elimination:
             host = next((group for group in groups if set(log.dims) <= set(group[0].dims)), None)
             groups.append([log]) if host is None else host.append(log)
         found = [(potential.scaled, potential) for potential in bucket if potential.scaled is not None]
-        for log in map(add, groups):
+        for log in (add(group).map(materialised) for group in groups):
             top = log.max(dim for dim in log.dims if is_state(dim) and self.scope.graph[dim].plates == plates)
             self.send(multiply([top, *masks]), plates)
             shifted = lift(jnp.subtract, log, top)
@@ -110,7 +111,7 @@ class Elimination:
 
         def back() -> None:
             # Without a separator the product is left unbuilt: its factors may run along different axes.
-            parent = [multiply([*self._parent(step), *norm])] if step.separator else norm
+            parent = [multiply([*self._parent(step), *norm]).map(materialised)] if step.separator else norm
             self.cliques[name, *step.separator] = (
                 (multiply([*factors, *parent]),) if step.separator else (*factors, *parent)
             )

@@ -14,6 +14,7 @@ from fedecomp.errors import LimitError
 from fedecomp.graph import current
 from fedecomp.inference.network import PARTLY_MISSING, Network
 from fedecomp.inference.nodes import node_weights
+from fedecomp.plan import is_temporal
 
 # All in cells: numbers that a sweep holds at once.
 _CHUNK = {"cpu": 2**16, "other": 2**26}
@@ -27,6 +28,8 @@ _FREE_PADDING = 2**19
 _LANES = (32, 2**18)
 _STEP, _CHAIN = 512, 2**21
 _FEWEST_LANES = 16
+# Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
+_KALMAN, _SMOOTHER_LANES = 8, (128, 2**21)
 _DENSE_SHARE = 0.1
 
 
@@ -143,10 +146,13 @@ def plan_buckets(
 
     alike = _by_length(ragged, len(data))
     _merged(alike, cells)
+    smoothed = any(u.method == "gaussian" and is_temporal(graph, u.names) for u in network.plan.unit_of.values())
     chains = [step.cost**0.5 for block in network.blocks.values() for step in block.steps if step.chain]
     lanes = (
         (max(_FEWEST_LANES, min(64, _ladder(_STEP / max(chains), 2))), _CHAIN)
         if chains
+        else _SMOOTHER_LANES
+        if smoothed
         else (1, 1)
         if bags and not dense
         else _LANES
@@ -158,14 +164,17 @@ def plan_buckets(
                 f"Sample {samples[-1]}, with lengths {tight}, needs {cells(tight):,.0f} cells at once; the limit is "
                 f"{_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks (see model.explain)."
             )
+        free = _FREE_PADDING / (_KALMAN if smoothed else 1)
         ladders = ({plate: _ladder(n, *rung) for plate, n in tight.items()} for rung in ((4, 256), (4, 1), (2, 1)))
-        rounded = next((n for n in ladders if len(samples) * (cells(n) - cells(tight)) <= _FREE_PADDING), None)
+        rounded = next((n for n in ladders if len(samples) * (cells(n) - cells(tight)) <= free), None)
         exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
         exact |= {plate for plate, length in graph.plates.items() if length}
         lengths = rounded or tight
-        light = len(samples) * cells(tight) * passes < _LIGHT
+        light = len(samples) * cells(tight) * passes * (_KALMAN if smoothed else 1) < _LIGHT
         size = _chunk_size(cells(lengths), len(samples) / groups, *((_FEWEST_LANES, _SMALL) if light else lanes), light)
         depth = max(1, min(int(_STACK / cells(lengths) / size), 32))
+        if len(data) == 1:
+            size = depth = 1
         buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth, light))
     return buckets
 

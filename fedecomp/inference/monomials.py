@@ -44,7 +44,9 @@ class Atom:
             return scope.constants[self]
         old = self.frozen and scope.before is not scope.shared
         tensor = self.compute(scope.with_shared(scope.before) if old else scope)
-        return tensor.astype(scope.dtype if self.local else np.dtype(np.float64))
+        tensor = tensor.astype(scope.dtype if self.local else np.dtype(np.float64))
+        # A scope without data is never carried into a loop, so what it computes can be kept.
+        return tensor if scope.chunk.shape else scope.constants.setdefault(self, tensor)
 
     def rename(self, names: Mapping[str, str]) -> Atom:
         if not set(names).intersection(self.axes):
@@ -122,6 +124,7 @@ class Density:
         learning: The terms that the M-step maximises. They differ from `terms` only where a vector is partly missing.
         means: For a Gaussian, the atoms that make up its mean and value, to find which parameters interact.
         summands: For a mean that is a sum of selections, the log potential of each selecting latent.
+        prepared: The shared atoms that those read.
     """
 
     factor: Factor
@@ -129,3 +132,4 @@ class Density:
     learning: tuple[Term, ...]
     means: tuple[Atom, ...] = ()
     summands: Mapping[str, Callable[[Scope], Tensor]] | None = None
+    prepared: tuple[Atom, ...] = ()

@@ -121,7 +121,8 @@ class Network:
         scope = Scope(self.plan, shared, chunk, self.dtype)
         scope.constants.update(zip(self.terms, tables.logs, strict=True))
         scope.constants.update({(self.terms[i], "exp"): table for i, table in tables.probabilities.items()})
-        for atom in dict.fromkeys(atom for term in self.terms for atom in term.atoms):
+        prepared = (atom for density in self.densities.values() for atom in density.prepared)
+        for atom in dict.fromkeys([*prepared, *(atom for term in self.terms for atom in term.atoms)]):
             if not any(not is_plate(name) and current(name) in self.hidden for name in atom.inputs):
                 scope.constants[atom] = atom(scope)
         for i, densities in self.internal.items():

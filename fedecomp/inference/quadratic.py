@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fedecomp.families import IDENTITY, VARIANCE
 from fedecomp.graph import Factor, current
@@ -22,7 +23,7 @@ from fedecomp.inference.expectations import COLUMN, conjugate_inputs, expected, 
 from fedecomp.inference.monomials import Atom, Density, Monomial, atom, collect, constant, derived, times
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import Plan, spread_of
-from fedecomp.tensors import Tensor, add, contract, inverse_logdet
+from fedecomp.tensors import Tensor, add, contract, inverse_logdet, materialised
 
 _NOISE = "%noise"
 
@@ -239,12 +240,16 @@ def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Densit
     quadratic, graph = Quadratic(plan, factor), plan.graph
     owner = np.repeat(np.arange(len(names)), [graph[name].states for name in names])
 
-    def table(name: str) -> Atom:
-        def rows(mean: Any, origins: dict[str, Any]) -> Any:
-            states = np.arange(graph[name].states, dtype=np.int32)
-            return jax.vmap(lambda state: mean(origins | {name: state}) - mean(origins), out_axes=-1)(states)
+    # Row u of `choices` puts one latent in one state, and all the others in their first.
+    choices = np.concatenate([np.outer(range(graph[n].states), np.eye(len(names))[i]) for i, n in enumerate(names)])
 
-        return quadratic.of_mean(names, rows, ("%0",))
+    def rows(mean: Any, origins: dict[str, Any]) -> Any:
+        chosen = dict(zip(names, choices.T.astype(np.int32), strict=True))
+        return jax.vmap(mean, out_axes=-1)(chosen) - mean(origins)[..., None]
+
+    def table(scope: Scope, name: str) -> Tensor:
+        whole, start = slope(scope), int(np.argmax(owner == names.index(name)))
+        return whole.map(lambda x: lax.slice_in_dim(x, start, start + graph[name].states, axis=whole.dims.index("%0")))
 
     def side_by_side(tensors: Sequence[Tensor]) -> Tensor:
         sizes = {dim: size for tensor in tensors for dim, size in tensor.sizes.items() if dim != "%0"}
@@ -253,8 +258,7 @@ def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Densit
     def indicator(scope: Scope, name: str) -> Tensor:
         return scope.joint([name]).rename({name: "%0"})
 
-    tables = {name: table(name) for name in names}
-    slope = replace(tables[names[0]], compute=lambda scope: side_by_side([t(scope) for t in tables.values()]))
+    slope = quadratic.of_mean(names, rows, ("%0",))
     means = Atom(
         lambda scope: side_by_side([indicator(scope, name) for name in names]), frozenset(names), True, ("%0",)
     )
@@ -272,19 +276,15 @@ def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Densit
         """
 
         def explained(total: Tensor, other: str) -> Tensor:
-            return add(
-                [
-                    total,
-                    contract([tables[other](scope), indicator(scope, other)], {*factor.variable.dims, *scope.sizes}),
-                ]
-            )
+            part = contract([table(scope, other), indicator(scope, other)], {*factor.variable.dims, *scope.sizes})
+            return add([total, part]).map(materialised)
 
         before, after = add([offset[1][0](scope), value[1][0](scope).scale(-1)]), Tensor(np.zeros((), scope.dtype))
         for other in names[: names.index(name)]:
             before = explained(before, other)
         for other in reversed(names[names.index(name) + 1 :]):
             after = explained(after, other)
-        row = tables[name](scope).rename({"%0": name})
+        row = table(scope, name).rename({"%0": name})
         common = [row.rename(quadratic.second), *(a(scope) for a in precision), *scope.masks(factor)]
         keep = {name, *scope.sizes}
         return add(
@@ -292,4 +292,4 @@ def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Densit
         )
 
     summands = {name: (lambda scope, name=name: potential(scope, name)) for name in names}
-    return Density(factor, terms, terms, (offset[1][0], slope), summands)
+    return Density(factor, terms, terms, (offset[1][0], slope), summands, (offset[1][0], slope, *precision))

@@ -93,8 +93,8 @@ class Scope:
             return self.moments[name][which]
         if name in self.shared.moments:
             return Tensor(self.shared.moments[name][which], own)
-        if natural := self.beliefs.continuous.get(name, {}).get("natural"):
-            return Tensor(conjugate.moments(tuple(t.data for t in natural))[which], natural[which].dims)
+        if "moments" in self.beliefs.continuous.get(name, {}):
+            return self.beliefs.continuous[name]["moments"][which]
         return links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
 
     def origin(self, name: str) -> Any:

@@ -116,7 +116,7 @@ class Expectation:
     def _zeros(self, tables: Tables) -> Totals:
         by_term = dict(zip(self.network.terms, tables.logs, strict=True))
         zeros = [by_term[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in self.network.counted]
-        return jax.device_put(Totals(zeros, np.zeros(())))
+        return Totals(zeros, np.zeros(()))
 
     def _share(self, batches: Batches, part: _Part, worker: int, shared: Shared, tables: Tables) -> Totals:
         """Stacks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""

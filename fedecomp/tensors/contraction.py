@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, lift, multiply, sizes_of
+from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, either, lift, multiply, sizes_of
 from fedecomp.tensors.numerics import materialised
 from fedecomp.tensors.paths import cheapest_path
 
@@ -125,9 +125,7 @@ def _pair(a: Tensor, b: Tensor, keep: set[str]) -> Tensor:
     summed = [d for d in a.dims if d in b.dims and d not in keep]
     batch = [d for d in a.dims if d in b.dims and d in keep]
     if math.prod(a.sizes[d] for d in summed) == 1 or not _suits_dot(a, b, batch, summed):
-        if len(summed) == 1 and a.sizes[summed[0]] <= UNROLLED:
-            return add(multiply([a.at(summed[0], i), b.at(summed[0], i)]) for i in range(a.sizes[summed[0]]))
-        return multiply([a, b]).sum(summed)
+        return _summed_product(a, b, summed)
     rows, columns = ([d for d in t.dims if d not in summed + batch] for t in (a, b))
     sizes = a.sizes | b.sizes
 
@@ -152,6 +150,26 @@ def _pair(a: Tensor, b: Tensor, keep: set[str]) -> Tensor:
     data = lax.dot_general(left, right, (([len(lead) + 1], [len(lead) + across]), (lead, lead)), precision="highest")
     dims = (*batch, *rows, *columns) if batched else (*rows, *columns, *batch)
     return Tensor(lax.reshape(data, [sizes[d] for d in dims]), dims)
+
+
+def _summed_product(a: Tensor, b: Tensor, summed: Sequence[str]) -> Tensor:
+    """Without a matrix product. A short dimension is written out, so that the whole product is never built."""
+    own = [d for d in b.dims if d not in a.dims]
+
+    def plain(a: Tensor, b: Tensor) -> Tensor:
+        return multiply([a, b]).sum(summed)
+
+    def by_summand(a: Tensor, b: Tensor) -> Tensor:
+        (dim,) = summed
+        return add(multiply([a.at(dim, i), b.at(dim, i)]) for i in range(a.sizes[dim])).map(materialised)
+
+    def by_row(a: Tensor, b: Tensor) -> Tensor:
+        rows = [plain(a, b.at(own[0], i)) for i in range(b.sizes[own[0]])]
+        return Tensor(jnp.stack([row.data for row in rows]), (*own, *rows[0].dims))
+
+    if len(summed) == 1 and a.sizes[summed[0]] <= UNROLLED:
+        return either(by_summand, plain, a, b)
+    return by_row(a, b) if summed and len(own) == 1 and b.sizes[own[0]] <= UNROLLED else plain(a, b)
 
 
 def _suits_dot(a: Tensor, b: Tensor, batch: Sequence[str], summed: Sequence[str]) -> bool:

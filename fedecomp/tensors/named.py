@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fedecomp.tensors.numerics import materialised
+
 SAMPLE = "@"
 # A reduction over this few slices is written out, which fuses with its neighbours into one vectorised loop.
 UNROLLED = 8
@@ -89,9 +91,19 @@ class Tensor:
         if not gone:
             return self
         axes = tuple(i for i, d in enumerate(self.dims) if d in gone)
-        if len(axes) == 1 and (size := self.data.shape[axes[0]]) <= UNROLLED and self.data.size > UNROLLED**2 * size:
-            return _fold(operation, [self.at(self.dims[axes[0]], i) for i in range(size)])
-        return Tensor(reduction(self.data, axes), tuple(d for d in self.dims if d not in gone))
+
+        def plain(tensor: Tensor) -> Tensor:
+            return Tensor(reduction(tensor.data, axes), tuple(d for d in self.dims if d not in gone))
+
+        def unrolled(tensor: Tensor) -> Tensor:
+            return _fold(operation, [tensor.at(self.dims[axes[0]], i) for i in range(size)]).map(materialised)
+
+        size = self.data.shape[axes[0]]
+        return (
+            either(unrolled, plain, self)
+            if len(axes) == 1 and size <= UNROLLED < self.data.size / size / UNROLLED
+            else plain(self)
+        )
 
     def sum(self, dims: Iterable[str]) -> Tensor:
         return self._reduce(lax.reduce_sum, lax.add, dims)
@@ -117,6 +129,18 @@ class Tensor:
         """Element t holds element t + 1, and the last is zero."""
         padding = [(-1, 1, 0) if d == dim else (0, 0, 0) for d in self.dims]
         return Tensor(lax.pad(self.data, self.data.dtype.type(0), padding), self.dims)
+
+
+def either(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Compute by `fast` and differentiate by `plain`, its equal: the gradient of a slice is a costly pad."""
+
+    def jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+        result = fast(*primals)
+        return result, jax.jvp(plain, primals, tangents)[1].expand(result.sizes)
+
+    function = jax.custom_jvp(fast)
+    function.defjvp(jvp)
+    return function(*tensors)
 
 
 def sizes_of(tensors: Iterable[Tensor]) -> dict[str, int]:

@@ -86,10 +86,19 @@ def log_gamma(x: Any) -> Any:
 log_gamma.defjvps(lambda tangent, _, x: tangent * digamma(x))
 
 
+@jax.custom_jvp
 def materialised(x: Any) -> Any:
-    """x, with a transpose carried out. Folded into a matrix product, it would put that on XLA's slow CPU kernel."""
-    info = jnp.finfo(x.dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant)
+    """x, computed once.
+
+    XLA copies cheap arithmetic into every loop that reads its result, also where that is broadcast, and folds a
+    transpose into a slower matrix product. It does neither across a division, here by a 1 that it cannot foresee.
+    An optimisation barrier would not do: it is gone before loops are fused.
+    """
+    one = x.dtype.type(1)
+    return lax.div(x, lax.max(lax.min(x, one), one))
+
+
+materialised.defjvps(lambda tangent, *_: tangent)
 
 
 def reciprocal(x: Any) -> Any:
