@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
-from fedecomp.graph import Factor, Form, Graph, Link, Variable, form_of, interacts, selection
+from fedecomp.graph import Factor, Form, Graph, Link, Variable, current, form_of, interacts, selection
 from fedecomp.inference.nodes import unconstrained_shape
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
-from fedecomp.tensors import Tensor
+from fedecomp.tensors import Tensor, is_plate
 
 Moments = Mapping[str, tuple[Any, Any]]
 
@@ -84,24 +84,42 @@ def _unknowns(graph: Graph, link: Link) -> list[tuple[Variable, Form]]:
     return [(variable, form) for variable in hidden if (form := form_of(link, variable.name))]
 
 
+def _coefficient_variance(scope: Scope, link: Link, variable: Variable, variance: Any, found: Moments) -> Any:
+    """For each element: the variance of the entries that it feeds, over that of the data that it multiplies."""
+    graph, own = scope.graph, [f"%{axis}" for axis in range(variance.ndim)]
+    selectors = {name for name in selection(link, variable.name)[0].inputs if not scope.plan.is_local(name)}
+    ones, spreads = {}, {}
+    for name in link.inputs - selectors - {variable.name}:
+        if is_plate(name) or graph[name].enumerated:
+            ones[name] = Tensor(np.zeros((), np.int32))
+            continue
+        other, form = graph[name], form_of(link, name)
+        ones[name] = Tensor(np.ones(other.shape, np.int32 if other.states or other.integer else float), other.dims)
+        if other.is_data and current(name) in found and form and form.affine:
+            spreads[name] = Tensor(found[current(name)][1], other.dims)
+
+    def back(weights: Any, others: dict[str, Tensor]) -> Any:
+        def total(x: Any) -> Any:
+            replace = others | {variable.name: Tensor(x, variable.dims)}
+            return scope.evaluate(link, own, (), lambda run: run() * weights, replace=replace).data.sum()
+
+        return jax.grad(total)(np.zeros(variable.shape))
+
+    ratio = back(variance, ones) / back(np.ones(variance.shape), ones | spreads)
+    return jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, variance.mean())
+
+
 def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str, Any]) -> None:
     """Put the variables of a location on its scale. A latent that a parameter multiplies keeps the scale 1."""
     unknowns = _unknowns(scope.graph, link)
     for variable, form in unknowns:
-        name, shape = variable.name, variable.shape
+        name = variable.name
         if name in found or variable.support is not constraints.real:
             continue
         if form.plain:
             found[name] = _pull(scope, link, variable, [mean, variance])
         elif variable.shared or not any(other.shared and interacts(link, name, other.name) for other, _ in unknowns):
-            # Its rows may be the location's channels; if no axes match, one scale serves all.
-            starts = [i for i in range(len(shape)) if shape[i : i + variance.ndim] == variance.shape]
-            rows = (
-                variance.reshape(variance.shape + (1,) * (len(shape) - starts[0] - variance.ndim))
-                if starts
-                else variance.mean()
-            )
-            found[name] = np.zeros(shape), jnp.broadcast_to(rows, shape)
+            found[name] = np.zeros(variable.shape), _coefficient_variance(scope, link, variable, variance, found)
 
 
 def _match(scope: Scope, link: Link, target: Any, is_matrix: bool, found: dict[str, Any]) -> None:
