@@ -26,7 +26,7 @@ def gaussian_mixture(components: int, covariance: str = "diag") -> None:
 def bayesian_gaussian_mixture(components: int) -> None:
     """A full-covariance Gaussian mixture with a posterior over every parameter (variational Bayes).
 
-    The priors are the weak defaults, scaled to the data, so components that the data does not need fade out.
+    The priors are the weak defaults, scaled to the data. `history[-1]` bounds -log evidence, so it can compare sizes.
     Data: an array of (samples, channels).
     """
     channels = fd.size("channel")

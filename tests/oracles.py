@@ -71,6 +71,7 @@ class Enumeration:
             parts = [-log_p] if covers(column, "cross_entropy", factor) else []
             if hidden is not None and covers(column, "entropy", factor):
                 parts.append(self.log_conditional(hidden))
+            at = self.states | at  # An entropy is split by what the chain rule conditions it on.
             for part in parts:
                 inside = q > 0
                 for name, index in column.at.items():

@@ -103,11 +103,12 @@ def test_one_chain_over_several_variables():
     for x in SEQUENCES:
         oracle = Enumeration({(c, t): 2 for t in range(len(x)) for c in range(2)})
         for (c, t), z in oracle.states.items():
+            now = {"z0": oracle[0, t], "z1": oracle[1, t]}
             if t == 0:
-                oracle.add(f"z{c}.first", np.log(params[f"start{c}"][z]), {f"z{c}": z}, (c, t))
+                oracle.add(f"z{c}.first", np.log(params[f"start{c}"][z]), now, (c, t))
             else:
-                at = {"last.z0": oracle[0, t - 1], "last.z1": oracle[1, t - 1], f"z{c}": z}
-                oracle.add(f"z{c}", np.log(params[f"transition{c}"][tuple(at.values())]), at, (c, t))
+                last = {"last.z0": oracle[0, t - 1], "last.z1": oracle[1, t - 1]}
+                oracle.add(f"z{c}", np.log(params[f"transition{c}"][*last.values(), z]), now | last, (c, t))
             add_normal(oracle, x[t, [c]], params[f"mean{c}"][z], params[f"scale{c}"][z], {f"z{c}": z}, f"x{c}")
         oracles.append(oracle)
     X = {f"x{c}": [x[:, [c]] for x in SEQUENCES] for c in range(2)}

@@ -1,14 +1,13 @@
 """The options of `fit`, and what a fit can do besides terms."""
 
-import jax
 import numpy as np
 import pytest
 from cases import CASES, rows
 from checks import assert_same_params, fit, simplex
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Categorical, Normal, constraints
-from numpyro.distributions.transforms import biject_to
 from oracles import forward_gaussian
+from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 import fedecomp as fd
@@ -114,27 +113,21 @@ def test_lengths_count_the_elements_of_the_plates():
     assert_array_equal(CASES["pim"].fitted.lengths(CASES["pim"].test), 12)
 
 
-def finite_differences(free_energy, params, name, constraint):
-    """The gradient of -F along each unconstrained coordinate of one parameter, as (samples, coordinates)."""
-    with jax.enable_x64(True):
-        transform = biject_to(constraint)
-        point = np.asarray(transform.inv(params[name]))
-        steps = 1e-5 * np.eye(point.size).reshape(-1, *point.shape)
-        ends = [np.asarray(transform(point + sign * steps)) for sign in (1, -1)]
-    up, down = (np.array([free_energy(params | {name: value}) for value in values]) for values in ends)
-    return (down - up).T / 2e-5
-
-
 def test_scores_are_the_gradient_of_the_log_likelihood():
     X = [x[:length] for x, length in zip(HMM.test["x"], (9, 1, 16), strict=False)]
     scores = HMM.truth.scores(X)
     assert {column.kind for column in scores.columns} == {"score"}
-    supports = {"start": "simplex", "transition": "simplex", "mean": "real", "scale": "positive"}
-    for name, support in supports.items():
-        expected = finite_differences(
-            lambda params: [forward_gaussian(params, x) for x in X], HMM.params, name, getattr(constraints, support)
+    logits = (np.log, lambda free: softmax(free, axis=-1))
+    coordinates = {"start": logits, "transition": logits, "mean": (np.array, np.array), "scale": (np.log, np.exp)}
+    for name, (free, constrain) in coordinates.items():
+        point = free(HMM.params[name])
+        steps = 1e-5 * np.eye(point.size).reshape(-1, *point.shape)
+        up, down = (
+            np.array([[forward_gaussian(HMM.params | {name: constrain(end)}, x) for end in ends] for x in X])
+            for ends in (point + steps, point - steps)
         )
-        assert_allclose(scores.values[:, [c.factor == name for c in scores.columns]], expected, atol=1e-6, err_msg=name)
+        chosen = [column.factor == name for column in scores.columns]
+        assert_allclose(scores.values[:, chosen], (down - up) / 2e-5, atol=1e-6, err_msg=name)
 
 
 def test_pooled_scores_are_those_of_each_run_alone():
@@ -145,7 +138,7 @@ def test_pooled_scores_are_those_of_each_run_alone():
         assert_allclose(pooled.values[:, chosen], case.truth.scores(half).values, atol=1e-9)
 
 
-def test_variational_bayes_switches_off_spare_components():
-    X = CASES["gaussian_mixture-full"].train
-    weight = fit(models.bayesian_gaussian_mixture(6), X, max_iter=500, tol=1e-8).params["weight"]
-    assert (weight > 0.02).sum() == 3
+def test_variational_bayes_prefers_the_true_number_of_components():
+    X = CASES["bayesian_gaussian_mixture"].train
+    few, right, many = (fit(models.bayesian_gaussian_mixture(k), X).history[-1] for k in (2, 3, 5))
+    assert right < min(few, many)

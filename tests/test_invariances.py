@@ -11,6 +11,12 @@ STEPS = {"max_iter": 8, "tol": 0}
 STARTABLE = [name for name in CASES if name != "bayesian_gaussian_mixture"]
 
 
+def assert_same_fit(actual, expected, case):
+    """Judged on new data, because parameters need not be identifiable: a factorial HMM's means can trade a shift."""
+    assert_allclose(actual.history, expected.history, rtol=1e-9)
+    assert_allclose(actual.free_energy(case.test), expected.free_energy(case.test), rtol=1e-8)
+
+
 @pytest.mark.parametrize(("shift", "units"), [(1e9, [1, 1, 1]), (0, [1e-8, 1e8, 1])], ids=["shift", "scale"])
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_the_units_of_the_data_only_add_their_jacobian(name, shift, units):
@@ -20,8 +26,8 @@ def test_the_units_of_the_data_only_add_their_jacobian(name, shift, units):
     plain = case.changed(case.train, lambda x: (x + shift) - shift)
     moved = case.changed(plain, lambda x: x * units + shift)
     jacobian = sum(plain[key][0].size for key in case.inputs) * np.log(units).mean()
-    expected = fit(case.model, plain, **STEPS).free_energy(plain) + jacobian
-    assert_allclose(fit(case.model, moved, **STEPS).free_energy(moved), expected, atol=1e-3)
+    first, second = (fit(case.model, X, max_iter=40, tol=0).free_energy(X) for X in (plain, moved))
+    assert_allclose(second, first + jacobian, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", STARTABLE)
@@ -29,8 +35,7 @@ def test_the_order_of_samples(name):
     case = CASES[name]
     shuffled = rows(case.train, np.random.default_rng(0).permutation(case.samples))
     first, second = (fit(case.model, X, init=case.params, **STEPS) for X in (case.train, shuffled))
-    assert_same_params(second.params, first.params, rtol=1e-6, atol=1e-8)
-    assert_allclose(second.history, first.history, rtol=1e-9)
+    assert_same_fit(second, first, case)
 
 
 @pytest.mark.parametrize("name", STARTABLE)
@@ -39,8 +44,7 @@ def test_a_weight_of_two_is_a_repeated_row(name):
     weights = np.tile([2, 0, 1, 1], case.samples // 4)
     repeated = fit(case.model, rows(case.train, np.repeat(np.arange(case.samples), weights)), init=case.params, **STEPS)
     weighted = fit(case.model, case.train, sample_weight=weights, init=case.params, **STEPS)
-    assert_same_params(weighted.params, repeated.params, rtol=1e-6, atol=1e-8)
-    assert_allclose(weighted.history, repeated.history, rtol=1e-9)
+    assert_same_fit(weighted, repeated, case)
 
 
 @pytest.mark.parametrize("name", ["gaussian_hmm", "categorical_hmm", "mixture_hmm", "linear_dynamical_system"])

@@ -48,10 +48,6 @@ def chain_without_a_plate():
     fd.observe("x", Normal(fd.latent("walk", Normal(0.0, 1.0), then=lambda last: Normal(last.walk, 1.0)), 1.0))
 
 
-def unknown_size():
-    fd.observe("x", Normal(fd.param("level", (fd.size("colour"),)).sum(), 1.0))
-
-
 @pytest.mark.parametrize(
     ("body", "culprit"),
     [
@@ -62,12 +58,19 @@ def unknown_size():
         (too_few_rows, "level|regime"),
         (unconstrained_scale, "width"),
         (chain_without_a_plate, "walk"),
-        (unknown_size, "colour"),
     ],
 )
 def test_a_mistake_in_the_body_is_named(body, culprit):
     with pytest.raises(DeclarationError, match=culprit):
         fd.model()(body)().fit(VALUES)
+
+
+def test_an_unknown_size_is_named():
+    model = fd.model()(lambda: fd.observe("x", Normal(fd.param("level", (fd.size("colour"),)).sum(), 1.0)))()
+    with pytest.raises(DeclarationError, match="colour"):
+        model.fit({"x": VALUES})
+    with pytest.raises(ValueError, match="colour"):  # A bare array could be the input "colour".
+        model.fit(VALUES)
 
 
 @fd.model(data={"x": "time"})

@@ -1,7 +1,7 @@
 """Terms of pLSA, LDA and PIM, against derivations by hand.
 
-Each test takes the continuous part of Q from `posterior`, derives every term from it, and checks apart from that
-that it is a fixed point of the textbook update.
+Each test takes Q from `posterior`, derives every term from it, and checks that it is a fixed point of the textbook
+updates.
 """
 
 import numpy as np
@@ -21,15 +21,15 @@ WORDS = simplex(rng, 3, 7, concentration=0.5) * 0.95 + 0.05 / 7
 COUNTS = np.array([rng.multinomial(length, simplex(rng, 3) @ WORDS) for length in (40, 9, 25, 60, 31)])
 
 
-def token_tables(counts, log_mix):
-    """The terms of the tokens, and their expected counts by topic, under the best Q for this log mix."""
-    q = softmax(log_mix[:, None] + np.log(WORDS), axis=0)
-    tables = {
+def token_tables(counts, log_mix, q):
+    """The terms of the tokens, from E[log mix] and Q(topic) as (words, topics)."""
+    q = q.T
+    assert_allclose(counts * q, counts * softmax(log_mix[:, None] + np.log(WORDS), axis=0), atol=0.02)
+    return {
         ("entropy", "topic"): ("topic word", counts * xlogy(q, q)),
         ("cross_entropy", "topic"): ("topic word", -counts * q * log_mix[:, None]),
         ("cross_entropy", "word"): ("topic word", -counts * q * np.log(WORDS)),
     }
-    return tables, q @ counts
 
 
 def best_mix(counts):
@@ -41,8 +41,8 @@ def best_mix(counts):
 
 def test_plsa_terms():
     fitted = plsa(3).with_params({"words": WORDS})
-    mixes = fitted.posterior(COUNTS)["mix"]
-    oracles = [Tables(token_tables(counts, np.log(mix))[0]) for counts, mix in zip(COUNTS, mixes, strict=True)]
+    q = fitted.posterior(COUNTS)
+    oracles = [Tables(token_tables(*row)) for row in zip(COUNTS, np.log(q["mix"]), q["topic"], strict=True)]
     for granularity in GRANULARITIES[2:]:
         assert_terms(fitted.decompose(COUNTS, granularity), oracles)
     terms = fitted.decompose(sparse.csr_array(COUNTS), "configuration")
@@ -62,12 +62,13 @@ def test_plsa_steps_are_hofmanns():
 def test_lda_terms():
     prior = 0.7
     fitted = lda(3, prior).with_params({"words": WORDS})
-    gammas = np.asarray(fitted.posterior(COUNTS, distributions=True)["mix"].concentration, float)
+    posterior = fitted.posterior(COUNTS, distributions=True)
+    gammas, topics = np.asarray(posterior["mix"].concentration), np.asarray(posterior["topic"].probs)
     oracles = []
-    for counts, gamma in zip(COUNTS, gammas, strict=True):
+    for counts, gamma, q in zip(COUNTS, gammas, topics, strict=True):
         log_mix = digamma(gamma) - digamma(gamma.sum())
-        tables, assigned = token_tables(counts, log_mix)
-        assert_allclose(gamma, prior + assigned, atol=0.05)
+        tables = token_tables(counts, log_mix, q)
+        assert_allclose(gamma, prior + counts @ q, atol=0.05)
         log_prior = gammaln(3 * prior) - 3 * gammaln(prior) + (prior - 1) * log_mix.sum()
         tables["entropy", "mix"] = ("", np.array(-stats.dirichlet(gamma).entropy()))
         tables["cross_entropy", "mix"] = ("", np.array(-log_prior))
@@ -91,7 +92,8 @@ def test_counts_with_regions():
     X, mix = rng.poisson(2, size=(5, 4, 7)), simplex(rng, 4, 3)
     oracles = []
     for sample in X:
-        regions = [token_tables(counts, np.log(row))[0] for counts, row in zip(sample, mix, strict=True)]
+        q = softmax(np.log(mix[:, None] * WORDS.T), axis=-1)
+        regions = [token_tables(*region) for region in zip(sample, np.log(mix), q, strict=True)]
         stacked = {key: ("region topic word", np.array([tables[key][1] for tables in regions])) for key in regions[0]}
         oracles.append(Tables(stacked))
     fitted = regional_topics().with_params({"words": WORDS, "mix": mix})
