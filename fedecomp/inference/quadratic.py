@@ -216,7 +216,9 @@ def partly_missing_density(plan: Plan, factor: Factor) -> Density:
 
     count = derived(lambda scope: known(scope).sum(event), [known], ())
     uncertainty = quadratic.uncertainty(parts)
-    marginal = times([(-0.5, (solve(0, axes, False), *scalars))], quadratic.square(parts) + uncertainty)
+    marginal = times([(-0.5, (solve(0, axes, False), *scalars))], quadratic.square(parts))
+    # The gaps' posterior cannot follow an uncertain parameter, so its variance meets the whole precision.
+    marginal += times([(-0.5, precision)], uncertainty)
     terms = collect(factor, [*marginal, *quadratic.of_spread([count])[1], (-0.5, (solve(1, (), False),))])
 
     gain = solve(2, axes, True)
