@@ -58,6 +58,10 @@ class Conjugate(ABC):
     def mode(self, natural: Arrays, old: Any) -> Any:
         """The best point; `old` wherever nothing is known."""
 
+    def restrained(self, natural: Arrays, typical: Any, share: Any) -> Arrays:
+        """For a point under a flat prior: keep a variance above this share of its typical value."""
+        return natural
+
     @abstractmethod
     def moments(self, natural: Arrays) -> Arrays:
         """The expectation of each statistic."""
@@ -166,6 +170,9 @@ class _Gamma(Conjugate):
     def log_normalizer(self, natural: Arrays) -> Any:
         shape, rate = self._shape_rate(natural)
         return log_gamma(shape) - shape * jnp.log(rate) - math.log(abs(self.exponent))
+
+    def restrained(self, natural: Arrays, typical: Any, share: Any) -> Arrays:
+        return jnp.minimum(natural[0], -share * natural[1] / self.exponent * typical**-self.exponent), natural[1]
 
     def is_proper(self, natural: Arrays) -> Any:
         return natural[0] < 0

@@ -14,6 +14,9 @@ from fedecomp.inference.scope import Scope
 from fedecomp.plan import Unit
 from fedecomp.tensors import Tensor, materialised
 
+# By itemsize. A sample that its mean fits exactly would otherwise get a variance of rounding error.
+_LEAST_VARIANCE = {8: 1e-8, 4: 1e-4}
+
 
 def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], starting: bool = False) -> None:
     """E[log P] is linear in the variable's moments, and its gradient is the natural parameter of the best q.
@@ -39,6 +42,8 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
         gradient = tuple(part * variable.mask for part in gradient)
     natural = conjugate.natural(gradient, around[0].data)
     if unit.point:
+        share = _LEAST_VARIANCE[scope.dtype.itemsize] * (scope.shared.units[name] > 0)
+        natural = conjugate.restrained(natural, scope.origin(name), share)
         point = scope.value(name).expand(named | own)
         value = conjugate.mean(natural) if starting else conjugate.mode(natural, point.data)
         scope.beliefs.continuous[name] = {

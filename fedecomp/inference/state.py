@@ -20,7 +20,7 @@ class Shared(NamedTuple):
         moments: For a conjugate posterior, the expectation of each statistic.
         deviations: For a regression's posterior, a square root of the covariance, along one more axis.
         typical: For every continuous variable, a value on the data's scale. Real variables are centred on it.
-        units: For every continuous variable, the size of a large change.
+        units: For every continuous variable, the size of a large change; 0 for a positive one of unknown scale.
     """
 
     values: dict[str, Any]

@@ -171,6 +171,7 @@ def from_parameters(plan: Plan, values: Mapping[str, Any]) -> tuple[dict[str, An
     """The same without data: each Gaussian variable is centred on its average mean."""
     graph = plan.graph
     typical, units = neutral_values(graph)
+    units = {name: unit * (graph[name].support is constraints.real) for name, unit in units.items()}
     typical |= {name: value for name, value in values.items() if graph[name].support is constraints.real}
     scope = Scope(plan, Shared(dict(values), {}, {}, typical, units))
     for factor in graph.factors:

@@ -1,0 +1,17 @@
+"""The tests' time goes into compiling, so small jobs are not optimised, and tests that share code share a worker."""
+
+import pytest
+from cases import CASES
+
+from fedecomp.inference import kernels
+
+_quick = kernels._quick
+kernels._quick = lambda level: _quick(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.name.partition("[")[2]
+        case = max((name for name in CASES if parameters.startswith(name)), key=len, default=None)
+        item.add_marker(pytest.mark.xdist_group(case or item.path.stem))
