@@ -27,8 +27,8 @@ HOSTILE = {
 
 
 def hostile_data(network, rng, kind):
-    """Data of one hostile kind. Discrete inputs are often constant, and Poisson counts huge."""
-    X = draw_data(network, rng, LENGTHS, missing=rng.choice([0.1, 0.5]))
+    """Training and new data of one hostile kind. Discrete inputs are often constant, and Poisson counts huge."""
+    X = draw_data(network, rng, 2 * LENGTHS, missing=rng.choice([0.1, 0.5]))
     for node in network:
         knob = rng.uniform(-1, 1, node.size)
         factor = rng.choice([0, 1, 1000 if node.kind == "poisson" else 1])
@@ -36,7 +36,7 @@ def hostile_data(network, rng, kind):
             if not node.hidden:
                 values = sample[node.name]
                 sample[node.name] = HOSTILE[kind](values, knob) if node.gaussian else values * factor
-    return X
+    return X[: len(LENGTHS)], X[len(LENGTHS) :]
 
 
 def failures(seed):
@@ -46,7 +46,7 @@ def failures(seed):
     model = random_model(network) if q is None else random_model(network).with_q(q)
     found = []
     for start, kind in enumerate(HOSTILE):
-        X, unseen = hostile_data(network, rng, kind), hostile_data(network, rng, kind)
+        X, unseen = hostile_data(network, rng, kind)
         try:
             fitted = fit(model, X, max_iter=25, tol=0, random_state=start)
             assert_sums_to(fitted.decompose(unseen, "state"), fitted.free_energy(unseen))

@@ -155,7 +155,8 @@ def block_members(network):
 
 
 def block(network, members):
-    along_chain = any(node.chained for node in network) and any(node.in_plate for node in members)
+    lagged = {network[parent] for node in network for parent, lag in node.parents if lag}
+    along_chain = any(node.chained or node in lagged for node in members)
     return (fd.chain if along_chain else fd.joint)(*(node.name for node in members))
 
 
