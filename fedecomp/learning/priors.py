@@ -9,9 +9,10 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.families import NORMAL, Conjugate
-from fedecomp.graph import Variable
+from fedecomp.graph import Graph, Link, Variable, form_of, interacts
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import spread_of
+from fedecomp.tensors import is_plate
 
 # A spread's pseudo-observations have this share of the data's variance ...
 _SPREAD_SHARE = 1e-2
@@ -71,6 +72,21 @@ def _wide_normal(scope: Scope, name: str) -> Any:
     return -0.5 * (((mean - shared.typical[name]) ** 2 + variance) / width + jnp.log(2 * np.pi * width)).sum()
 
 
+def _is_slope(graph: Graph, loc: Link, name: str) -> bool:
+    """Whether a parameter multiplies real data alone, beside an offset. Only then is its size in `units` known."""
+    real = [n for n in loc.inputs if not is_plate(n) and not graph[n].states]
+    partners = {a: [b for b in real if b != a and interacts(loc, a, b)] for a in real if graph[a].shared}
+    forms = [form_of(loc, n) if graph[n].is_data and not graph[n].integer else None for n in partners[name]]
+    return bool(forms) and all(form and form.affine for form in forms) and not all(partners.values())
+
+
+def _ridge(scope: Scope, name: str, smoothing: Smoothing) -> Any:
+    """Slopes that too few samples determine would grow until the squares of their products cancel."""
+    if not all(_is_slope(scope.graph, factor.arguments["loc"], name) for factor in scope.graph.children(name)):
+        return 0.0
+    return -0.5 * smoothing.count * ((scope.shared.values[name] / scope.shared.units[name]) ** 2).sum()
+
+
 def _penalty(scope: Scope, variable: Variable, smoothing: Smoothing) -> Any:
     """For a parameter without a closed form: zero at its typical value, and unbounded toward each edge."""
     value, typical = scope.shared.values[variable.name], scope.shared.typical[variable.name]
@@ -100,6 +116,8 @@ def default_log_prior(scope: Scope, name: str, smoothing: Smoothing) -> Any:
         return 0.0
     if rule.method == "gradient":
         return _penalty(scope, variable, smoothing)
+    if rule.method == "regression" and not rule.posterior:
+        return _ridge(scope, name, smoothing)
     if conjugate is None or conjugate is NORMAL:
         return _wide_normal(scope, name) if rule.posterior else 0.0
     return _conjugate(scope, variable, conjugate, smoothing)
