@@ -215,9 +215,11 @@ class _Wishart(Conjugate):
     def mode(self, natural: Arrays, old: Any) -> Any:
         count = 2 * natural[1][..., None, None]
         best = self._freedom_rate(natural)[1] / count
+        root = jnp.linalg.cholesky(best)
         if self.exponent != -1:
-            best = inverse_logdet(best)[0] if self.exponent == 1 else jnp.linalg.cholesky(best)
-        return jnp.where(count > 0, best, old)
+            best = inverse_logdet(best)[0] if self.exponent == 1 else root
+        # A scatter that is singular, or that rounding has made indefinite, determines no covariance.
+        return jnp.where((count > 0) & jnp.isfinite(root).all((-2, -1), keepdims=True), best, old)
 
     def moments(self, natural: Arrays) -> Arrays:
         freedom, rate = self._freedom_rate(natural)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -33,6 +34,8 @@ _WARM_UP = 5
 # A regressor this many deviations from zero makes a regression lose digits.
 _FAR = 100
 _QUIET_SECONDS = 3
+# By itemsize, the relative rise of the objective that ordinary rounding explains.
+_ROUNDING = {8: 1e-9, 4: 1e-5}
 
 Scales = tuple[dict[str, Any], dict[str, Any]]
 
@@ -146,14 +149,25 @@ class Trainer:
         iteration, tol = len(run.history) + 1, self.options.tol
         found = self.maximise(run.shared, run.statistics, expectation, iteration)
         totals = self.expect(expectation, found.shared, found.tables, iteration)
-        history = (*run.history, float(totals.energy) + float(found.energy))
-        converged = bool(tol > 0 and iteration > 1 and history[-2] - history[-1] < tol * max(self.corpus.extent))
+        energy, elements = float(totals.energy) + float(found.energy), max(self.corpus.extent)
+        gain = run.history[-1] - energy if run.history else np.inf
+        spoilt = -gain > _ROUNDING[self.network.dtype.itemsize] * max(abs(energy), elements)
+        if spoilt:
+            warnings.warn(
+                f"{self.plan.graph.name} stopped after {iteration - 1} steps: the next one lost {-gain:.3g} nats to "
+                "rounding, and was undone. The fit is nearly degenerate; "
+                "more smoothing, or float64, may take it further.",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+        if spoilt or (tol > 0 and gain < 0):
+            return replace(run, converged=True)
         return replace(
             run,
             shared=found.shared,
             posteriors=found.posteriors,
-            history=history,
-            converged=converged,
+            history=(*run.history, energy),
+            converged=bool(tol > 0 and gain < tol * elements),
             statistics=totals.statistics,
         )
 
