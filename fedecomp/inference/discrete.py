@@ -30,6 +30,7 @@ from fedecomp.tensors import (
     materialised,
     multiply,
     plate_dims,
+    positive_log,
     reciprocal,
     safe_log,
 )
@@ -101,7 +102,7 @@ class Elimination:
                 self.pool.append(Potential(None, plates, total))
             else:
                 self._require_range(total, plates)
-                self.send(total.map(safe_log), plates)
+                self.send(total.map(positive_log), plates)
         else:
             log = add(map(log_of, bucket))
             conditional, log_z = recursions.normalise(log.data, log.dims.index(name), self.mode == "best")
@@ -200,7 +201,7 @@ class _Chain:
         arrays = self._arrays(multiply([one, *(tensor for tensor, _ in unary)]), transition, 1)
         *messages, total, good = recursions.scaled(*arrays)
         alpha, beta, emission = (_named(x, self.now, self.time, self.batch) for x in (*messages, arrays[0]))
-        log_z = _named(safe_log(total), self.time, self.batch)
+        log_z = _named(positive_log(total), self.time, self.batch)
 
         def earlier(tensor: Tensor) -> Tensor:
             return tensor.previous(self.variable.time).rename(dict(zip(self.now, self.past, strict=True)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +15,11 @@ from jax import lax
 
 from fedecomp.inference.state import Chunk
 from fedecomp.plan import Plan
+from fedecomp.tensors import SAMPLE, sharing
 
 _FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
+# Stacks already keep all cores busy, and handing half of a small loop to another thread costs more than the loop.
+_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
 # XLA's older CPU code generator, where it still exists, compiles in half the time and gives slower loops.
 _OLDER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 # Tables of fewer cells than these take longer to optimise for than to compute.
@@ -53,10 +57,15 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., Any], static: Sequence[str] = (), light: bool = False) -> None:
-        self._function = jax.jit(function, static_argnames=static)
+        self._function = jax.jit(sharing()(function), static_argnames=static)
         self._loops = {
-            small: jax.jit(self._over_chunks, static_argnames=static, donate_argnums=2, compiler_options=options)
-            for small, options in ((True, _quick(1)), (False, _quick(1) if light else _FAST_CODE))
+            (small, serial): jax.jit(
+                self._over_chunks,
+                static_argnames=static,
+                donate_argnums=2,
+                compiler_options=(_quick(1) if small or light else _FAST_CODE) | (_SERIAL if serial else {}),
+            )
+            for small, serial in itertools.product((False, True), repeat=2)
         }
         self._locks: dict[Any, threading.Lock] = {}
         self._ready: set[Any] = set()
@@ -87,7 +96,8 @@ class Kernel:
 
     def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
         """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
-        loop, key = self._loops[stack.light], (stack.light, stack.chunks.shape, *stack.chunks.weights, *static.values())
+        loop = self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1]
+        key = (stack.light, stack.chunks.shape, *stack.chunks.weights, *static.values())
         if key in self._ready:
             return loop(stack, own, total, *common, **static)
         with self._locks.setdefault(key, threading.Lock()):

@@ -24,6 +24,7 @@ from fedecomp.tensors import (
     contract,
     is_plate,
     is_state,
+    materialised,
     plate_dim,
     plate_dims,
 )
@@ -95,7 +96,8 @@ class Scope:
             return Tensor(self.shared.moments[name][which], own)
         if "moments" in self.beliefs.continuous.get(name, {}):
             return self.beliefs.continuous[name]["moments"][which]
-        return links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
+        result = links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
+        return result if variable.shared else result.map(materialised)
 
     def origin(self, name: str) -> Any:
         """Where a real variable is centred before it is squared."""

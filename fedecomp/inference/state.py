@@ -51,7 +51,7 @@ class Beliefs(NamedTuple):
     """Q for one chunk.
 
     Attributes:
-        continuous: By variable: its "value", its "natural" parameters and "moments", or its "mean" and "covariance with NAME".
+        continuous: By variable: "value", or "natural" and "moments", or "mean" and "covariance with NAME".
         discrete: By block: for sets of states, tensors whose product is their marginal.
     """
 

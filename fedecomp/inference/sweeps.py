@@ -21,7 +21,7 @@ from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs
 from fedecomp.plan import Block, Unit, is_temporal, settle_lag
-from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, lift, multiply, reciprocal, safe_log
+from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, lift, multiply, reciprocal, safe_log, sharing
 
 _UPDATES = {
     "conjugate": update_conjugate,
@@ -205,6 +205,7 @@ def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any
     With a `tolerance` for each sample, it is frozen once a sweep gains less, and so depends on no other.
     """
 
+    @sharing()
     def again(state: Any) -> Any:
         done, beliefs, last, active, exact = state
         trial = scope.fork(beliefs)

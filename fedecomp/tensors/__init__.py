@@ -15,7 +15,17 @@ from fedecomp.tensors.named import (
     plate_dims,
     sizes_of,
 )
-from fedecomp.tensors.numerics import LOG_ZERO, digamma, inverse_logdet, log_gamma, materialised, reciprocal, safe_log
+from fedecomp.tensors.numerics import (
+    LOG_ZERO,
+    digamma,
+    inverse_logdet,
+    log_gamma,
+    materialised,
+    positive_log,
+    reciprocal,
+    safe_log,
+)
+from fedecomp.tensors.sharing import sharing
 
 __all__ = [
     "LOG_ZERO",
@@ -39,7 +49,9 @@ __all__ = [
     "multiply",
     "plate_dim",
     "plate_dims",
+    "positive_log",
     "reciprocal",
     "safe_log",
+    "sharing",
     "sizes_of",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import lax
 from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, either, lift, multiply, sizes_of
 from fedecomp.tensors.numerics import materialised
 from fedecomp.tensors.paths import cheapest_path
+from fedecomp.tensors.sharing import once
 
 # Up to this many cells, a matrix product with one-hot rows beats a gather or a scatter.
 _ONE_HOT_CELLS = 64
@@ -79,7 +81,7 @@ def _coordinates(codes: Mapping[str, Tensor], along: Collection[str]) -> tuple[d
     sizes = sizes_of(codes.values())
     positions = {d: sizes[d] for d in reversed(canonical(sizes))}
     ranges = {d: Tensor(lax.iota(np.int32, size), (d,)) for d, size in positions.items() if d in along}
-    return positions, {dim: index.expand(positions) for dim, index in {**ranges, **codes}.items()}
+    return positions, {dim: index.expand(positions).map(materialised) for dim, index in {**ranges, **codes}.items()}
 
 
 def gather(tensor: Tensor, codes: Mapping[str, Tensor]) -> Tensor:
@@ -115,7 +117,8 @@ def _reduce(tensors: Sequence[Tensor], keep: set[str]) -> Tensor:
         tuple(frozenset(t.dims) for t in pending.values()), frozenset(keep & set(sizes)), tuple(sizes.items())
     )
     for position, (i, j) in enumerate(path, len(tensors)):
-        pending[position] = _pair(pending.pop(i), pending.pop(j), needed())
+        pair, kept = (pending.pop(i), pending.pop(j)), needed()
+        pending[position] = once(partial(_pair, *pair, kept), pair, frozenset(kept.intersection(sizes_of(pair))))
     return pending.popitem()[1]
 
 

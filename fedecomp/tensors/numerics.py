@@ -23,7 +23,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 @jax.custom_jvp
 def _vector_log(x: Any) -> Any:
-    """`safe_log` for float64, right to rounding, in arithmetic that vectorises.
+    """log of positive, finite float64s, right to rounding, in arithmetic that vectorises.
 
     With x = m 2^e and m within a factor sqrt(2) of 1: log x = e log 2 + 2 atanh((m - 1) / (m + 1)).
     """
@@ -31,11 +31,19 @@ def _vector_log(x: Any) -> Any:
     exponent = lax.shift_right_arithmetic(bits - _SQRT_HALF_BITS, np.int64(52))
     mantissa = lax.bitcast_convert_type(bits - lax.shift_left(exponent, np.int64(52)), np.float64)
     s = (mantissa - 1) / (mantissa + 1)
-    log = exponent.astype(np.float64) * math.log(2) + s * _polynomial([2 / odd for odd in range(1, 21, 2)], s * s)
-    return lax.select(x > 0, log + (x - x), lax.select(x == 0, lax.full_like(x, LOG_ZERO), lax.full_like(x, np.nan)))
+    return exponent.astype(np.float64) * math.log(2) + s * _polynomial([2 / odd for odd in range(1, 21, 2)], s * s)
 
 
 _vector_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
+
+
+def _is_slow_in_xla(x: Any) -> bool:
+    return _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE
+
+
+def positive_log(x: Any) -> Any:
+    """`safe_log`, a little faster, for an x that is checked elsewhere to be finite and not negative."""
+    return jnp.where(x > 0, _vector_log(x), LOG_ZERO) if _is_slow_in_xla(x) else safe_log(x)
 
 
 def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
@@ -51,8 +59,8 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
 
 def safe_log(x: Any) -> Any:
     """log x, with LOG_ZERO and no gradient at 0."""
-    if _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE:
-        return _vector_log(x)
+    if _is_slow_in_xla(x):
+        return jnp.where(x > 0, _vector_log(x) + (x - x), jnp.where(x == 0, LOG_ZERO, np.nan))
     zero = lax.eq(x, x.dtype.type(0))
     return lax.select(zero, lax.full_like(x, LOG_ZERO), lax.log(lax.select(zero, lax.full_like(x, 1), x)))
 
