@@ -50,7 +50,7 @@ def test_blocks_and_moments_equal_a_loop_over_samples(seed, any_slabs):
     block = data.subset(kept).block(picked, dict.fromkeys(plates, 4))
     values = block.values["x"]
     assert values.shape == (*(sizes[n] for n in own), *[4] * len(plates), 6)
-    assert values.flags.c_contiguous and np.isfinite(values).all()
+    assert np.isfinite(values).all()
     X = [x.transpose([names.index(name) for name in own + plates]) for x in X]
     expected = np.full(values.shape, np.nan)
     for column, row in enumerate(kept[picked]):

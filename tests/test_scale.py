@@ -92,17 +92,17 @@ def test_a_second_small_fit_compiles_nothing():
 
 
 def test_a_long_chain_in_segments_is_exact_even_if_it_never_forgets():
-    x = np.random.default_rng(0).normal(size=3000) * 0.5
-    for transition in ([[0.9, 0.1], [0.2, 0.8]], [[1.0, 0.0], [0.0, 1.0]]):
-        params = {"start": [0.3, 0.7], "transition": transition, "mean": [[-0.01], [0.01]], "scale": [[0.5], [0.5]]}
-        emission = np.exp(-2 * (x[:, None] - [-0.01, 0.01]) ** 2) / np.sqrt(np.pi / 2)
-        alpha, beta, log_p = [np.array(params["start"]) * emission[0]], [np.ones(2)], 0.0
+    x, means = np.random.default_rng(0).normal(size=3000) * 0.5, np.linspace(-0.01, 0.01, 8)
+    for transition in (0.6 * np.eye(8) + 0.05, np.eye(8)):
+        params = {"start": np.arange(1, 9) / 36, "transition": transition, "mean": means[:, None], "scale": 0.5}
+        emission = np.exp(-2 * (x[:, None] - means) ** 2) / np.sqrt(np.pi / 2)
+        alpha, beta, log_p = [np.array(params["start"]) * emission[0]], [np.ones(8)], 0.0
         for now, later in zip(emission[1:], emission[:0:-1], strict=True):
             log_p += np.log(alpha[-1].sum())
             alpha.append(alpha[-1] / alpha[-1].sum() @ transition * now)
             beta.append(transition @ (later * beta[-1]) / (later * beta[-1]).sum())
         posterior = np.array(alpha) * beta[::-1]
-        fit = models.gaussian_hmm(2).with_params(params)
+        fit = models.gaussian_hmm(8).with_params(params)
         assert_allclose(fit.free_energy([x]), [-log_p - np.log(alpha[-1].sum())], rtol=1e-11)
         assert_allclose(fit.posterior([x])["z"][0], posterior / posterior.sum(1, keepdims=True), rtol=1e-9)
 

@@ -71,6 +71,12 @@ class Dataset:
         With `dense`, counts come as a table over all categories, and the length of their plate is not used.
         """
         block, rows = Block({}, {}, {}), self._stored_rows(np.asarray(indices, np.int64))
+        consecutive = len(rows) > 1 and bool((np.diff(rows) == 1).all())
         for source in self._inputs.values():
-            source.write(block, rows, lengths, dense)
+            source.write(
+                block,
+                range(rows[0], rows[-1] + 1) if consecutive and isinstance(source, Values) else rows,
+                lengths,
+                dense,
+            )
         return block

@@ -62,7 +62,7 @@ class Input:
 
 
 class Block(NamedTuple):
-    """Some samples as C-contiguous arrays, padded to common lengths, with the sample axis last.
+    """Some samples, padded to common lengths, with the sample axis last. The arrays may be views of the user's.
 
     Attributes:
         values: By input, (*own axes, *plates, samples). Padding and missing cells hold a valid value.

@@ -192,7 +192,7 @@ class Values:
         shape = self.spec.shape
         return count.reshape(shape), (np.nan_to_num(origin) + mean).reshape(shape), variance.reshape(shape)
 
-    def write(self, block: Block, rows: np.ndarray, lengths: Mapping[str, int], dense: bool) -> None:
+    def write(self, block: Block, rows: Rows, lengths: Mapping[str, int], dense: bool) -> None:
         """Add these samples to `block`."""
         numbers = self._numbers(rows)
         padded = tuple(lengths[plate] for plate in self.spec.plates)
@@ -202,9 +202,12 @@ class Values:
             block.present[self.spec.name] = self._lay_out(~absent, rows, padded, bool)
         block.values[self.spec.name] = self._lay_out(numbers, rows, padded, self.dtype)
 
-    def _lay_out(self, elements: np.ndarray, rows: np.ndarray, padded: tuple[int, ...], dtype: type) -> np.ndarray:
-        """(elements, *own axes) as (*own axes, *padded plates, samples)."""
+    def _lay_out(self, elements: np.ndarray, rows: Rows, padded: tuple[int, ...], dtype: type) -> np.ndarray:
+        """(elements, *own axes) as (*own axes, *padded plates, samples); a view if there is no padding."""
         shape, own = self.spec.shape, len(self.spec.shape)
+        if isinstance(self.elements, int) and tuple(self.lengths) == padded:
+            rectangular = elements.reshape(len(rows), *padded, *shape).astype(dtype, copy=False)
+            return rectangular.transpose(*range(len(padded) + 1, rectangular.ndim), *range(1, len(padded) + 1), 0)
         out: np.ndarray = np.empty((*shape, *padded, len(rows)), dtype)
         if len(elements) < len(rows) * math.prod(padded):
             out[...] = False if dtype is bool else self.fill.reshape(shape + (1,) * (out.ndim - own))

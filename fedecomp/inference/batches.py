@@ -99,7 +99,7 @@ class Batches:
 
         def stacked(array: np.ndarray) -> np.ndarray:
             chunks = np.moveaxis(array.reshape(*array.shape[:-1], -1, bucket.size), -2, 0)
-            result = _aligned_zeros((bucket.depth, *chunks.shape[1:]), array.dtype)
+            result = _aligned((bucket.depth, *chunks.shape[1:]), array.dtype)
             result[: len(chunks)] = chunks
             return result
 
@@ -188,10 +188,10 @@ class Batches:
         return add_trees(self.in_parallel(work))
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """JAX takes an array without copying it if it starts on a cache line."""
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Room that is not cleared. JAX takes an array without copying it if it starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % _CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 

@@ -5,6 +5,7 @@ A transition is (S, S), (S, S, B) or (T, S, S, B), indexed [previous, next]; the
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +24,17 @@ _RANGES = {8: (1e-210, 1e-90, 1e100), 4: (1e-27, 1e-10, 1e10)}
 _SEGMENT = 512
 _LANES = {"cpu": 64, "other": 16384}
 _BURN_IN = 64
+# A step over this few numbers is written out. On a CPU the whole scan is then one loop, which segments cannot beat.
+_TINY = 6
 
 
 def _push(matrix: Any, vector: Any) -> Any:
     """(next, previous[, B]) times (previous, B)."""
-    return lax.dot(matrix, vector, precision="highest") if matrix.ndim == 2 else (matrix * vector).sum(1)
+    if matrix.ndim > 2:
+        return (matrix * vector).sum(1)
+    if vector.size <= _TINY:
+        return functools.reduce(jnp.add, (matrix[:, i, None] * vector[i] for i in range(len(vector))))
+    return lax.dot(matrix, vector, precision="highest")
 
 
 def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any, Any, Any]:
@@ -42,9 +49,9 @@ def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any,
         everything stayed in range, so that the result is exact.
     """
     floor, least, greatest = _RANGES[emission.dtype.itemsize]
-    transition, (_, steps, batch) = transition + floor, emission.shape
+    transition, (states, steps, batch) = transition + floor, emission.shape
     segments = min(steps // _SEGMENT, _LANES.get(jax.default_backend(), _LANES["other"]) // batch)
-    if segments >= 4 and transition.ndim == 2:
+    if segments >= 4 and transition.ndim == 2 and (states * batch > _TINY or jax.default_backend() != "cpu"):
         alpha, beta, total = _in_segments(emission, transition, valid, segments)
     else:
         ones = jnp.ones_like(emission[:, 0])
