@@ -6,7 +6,8 @@ from pathlib import Path
 import fedecomp
 
 PACKAGE = Path(fedecomp.__file__).parent
-LAYERS = "errors tensors data families language graph plan inference learning terms storage api loading estimators plots research"
+ENGINE = "errors tensors data families language graph plan inference learning terms"
+LAYERS = ENGINE + " storage api loading estimators plots research"
 
 
 def imported_layers(path):

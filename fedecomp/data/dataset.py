@@ -73,10 +73,8 @@ class Dataset:
         block, rows = Block({}, {}, {}), self._stored_rows(np.asarray(indices, np.int64))
         consecutive = len(rows) > 1 and bool((np.diff(rows) == 1).all())
         for source in self._inputs.values():
-            source.write(
-                block,
-                range(rows[0], rows[-1] + 1) if consecutive and isinstance(source, Values) else rows,
-                lengths,
-                dense,
-            )
+            if consecutive and isinstance(source, Values):
+                source.write(block, range(rows[0], rows[-1] + 1), lengths, dense)
+            else:
+                source.write(block, rows, lengths, dense)
         return block

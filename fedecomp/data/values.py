@@ -206,7 +206,7 @@ class Values:
         """(elements, *own axes) as (*own axes, *padded plates, samples); a view if there is no padding."""
         shape, own = self.spec.shape, len(self.spec.shape)
         if isinstance(self.elements, int) and tuple(self.lengths) == padded:
-            rectangular = elements.reshape(len(rows), *padded, *shape).astype(dtype, copy=False)
+            rectangular: np.ndarray = elements.reshape(len(rows), *padded, *shape).astype(dtype, copy=False)
             return rectangular.transpose(*range(len(padded) + 1, rectangular.ndim), *range(1, len(padded) + 1), 0)
         out: np.ndarray = np.empty((*shape, *padded, len(rows)), dtype)
         if len(elements) < len(rows) * math.prod(padded):

@@ -21,6 +21,7 @@ _CHUNK = {"cpu": 2**16, "other": 2**26}
 _STACK = 2**20
 _LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
+# A job under _LIGHT cells over all its passes is compiled quickly, in chunks of at most _SMALL.
 _LIGHT, _SMALL = 2**25, 2**18
 _FREE_PADDING = 2**19
 # The samples that a chunk holds even if that outgrows the cache, and the cells at which that stops. A scan pays
@@ -147,16 +148,7 @@ def plan_buckets(
     alike = _by_length(ragged, len(data))
     _merged(alike, cells)
     smoothed = any(u.method == "gaussian" and is_temporal(graph, u.names) for u in network.plan.unit_of.values())
-    chains = [step.cost**0.5 for block in network.blocks.values() for step in block.steps if step.chain]
-    lanes = (
-        (max(_FEWEST_LANES, min(64, _ladder(_STEP / max(chains), 2))), _CHAIN)
-        if chains
-        else _SMOOTHER_LANES
-        if smoothed
-        else (1, 1)
-        if bags and not dense
-        else _LANES
-    )
+    lanes = _lanes(network, smoothed, bool(bags) and not dense)
     buckets = []
     for samples, tight in alike:
         if cells(tight) > _LARGEST_SAMPLE:
@@ -177,6 +169,13 @@ def plan_buckets(
             size = depth = 1
         buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth, light))
     return buckets
+
+
+def _lanes(network: Network, smoothed: bool, sparse: bool) -> tuple[int, int]:
+    if chains := [step.cost**0.5 for block in network.blocks.values() for step in block.steps if step.chain]:
+        return max(_FEWEST_LANES, min(64, _ladder(_STEP / max(chains), 2))), _CHAIN
+    # Rows gathered for sparse counts are vectorised along their states, not across samples.
+    return _SMOOTHER_LANES if smoothed else (1, 1) if sparse else _LANES
 
 
 def _chunk_size(cells: float, samples: float, lanes: int, most: float, light: bool) -> int:

@@ -70,7 +70,7 @@ def _shifted(x: Any) -> tuple[Any, Any, Any]:
     small = jnp.minimum(x, 10.0)
     pairs = small * (small + 9)  # (x + i)(x + 9 - i) = pairs + i (9 - i)
     product = np.polynomial.Polynomial.fromroots([-i * (9 - i) for i in range(5)])
-    value, slope = (_polynomial(p.coef.tolist(), pairs) for p in (product, product.deriv()))
+    value, slope = (_polynomial(p.coef.astype(float).tolist(), pairs) for p in (product, product.deriv()))
     return jnp.where(x < 10, x + 10, x), jnp.where(x < 10, value, 1), jnp.where(x < 10, slope * (2 * small + 9), 0)
 
 
