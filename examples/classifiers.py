@@ -48,7 +48,7 @@ TASKS = {
     "sampled HMMs": (hmm_sequences, 45, gaussian_hmm(states=3), {}),
     "wine": (lambda _: load_wine(return_X_y=True), 0.5, gaussian_mixture(components=2), {}),
     "breast cancer": (lambda _: load_breast_cancer(return_X_y=True), 0.5, gaussian_mixture(components=2), {}),
-    "digits": (lambda _: (digits.images, digits.target), 0.5, pim(parts=3), {"smoothing": 3, "infer_tol": 1e-5}),
+    "digits": (lambda _: (digits.images, digits.target), 0.5, pim(parts=3), {"infer_tol": 1e-5}),
 }
 
 warnings.simplefilter("ignore", ConvergenceWarning)

@@ -21,8 +21,7 @@ X, X_test, y, y_test = train_test_split(
     digits.images, digits.target, test_size=0.5, stratify=digits.target, random_state=0
 )
 
-# More smoothing than the default, because a background of exact zeros invites a part with no variance.
-classifier = fd.FreeEnergyClassifier(pim(parts=3), smoothing=3, infer_tol=1e-5, random_state=0).fit(X, y)
+classifier = fd.FreeEnergyClassifier(pim(parts=3), infer_tol=1e-5, random_state=0).fit(X, y)
 
 lowest = np.argmin([fit.free_energy(X_test) for fit in classifier.models_], axis=0)
 print(f"lowest free energy: {np.mean(classifier.classes_[lowest] == y_test):.1%}")

@@ -27,7 +27,7 @@ options = {"memory": cache.name}  # Every granularity shares one fit.
 if arguments.task == "digits":
     digits = load_digits()
     X, y, model, axes = digits.images, digits.target, pim(parts=3), ("row", "column")
-    options |= {"smoothing": 3, "infer_tol": 1e-5}
+    options |= {"infer_tol": 1e-5}
 else:
     (X, y), model, axes = read_dna(arguments.path), latent_class(classes=3), ("item",)
 
