@@ -1,5 +1,8 @@
 """Free-energy features from declared Bayesian networks."""
 
+import importlib
+from types import ModuleType
+
 from fedecomp import families, plots
 from fedecomp.api import Column, Fitted, Model, Terms, model
 from fedecomp.data import batches
@@ -65,3 +68,10 @@ __all__ = [
     "posterior",
     "size",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`fd.models` is imported on first use, since its declarations import this package."""
+    if name != "models":
+        raise AttributeError(f"module 'fedecomp' has no attribute {name!r}")
+    return importlib.import_module("fedecomp.models")
