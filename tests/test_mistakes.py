@@ -200,9 +200,9 @@ def test_a_free_energy_that_is_not_finite_names_the_factor_and_the_sample():
     known = models.categorical_hmm(2).with_params({"start": [1, 0], "transition": np.eye(2), "emission": np.eye(2)})
     X = np.zeros((40, 3), int)
     X[37, 1] = 1
-    with pytest.raises(NumericalError, match="37"):
+    with pytest.raises(NumericalError, match=r"sample 37.*factor '[xz]'"):
         known.free_energy(X)
-    with pytest.raises(NumericalError, match="37"):
+    with pytest.raises(NumericalError, match=r"sample 37.*factor '[xz]'.*iteration 0"):
         known.model.fit(X, init=known.params, smoothing=0)
 
 
