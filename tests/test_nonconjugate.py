@@ -35,7 +35,6 @@ def test_free_energy_agrees_with_monte_carlo_and_bounds_the_evidence(case):
     fitted = one_trait(case).with_params({"difficulty": DIFFICULTY})
     free_energy, q = fitted.free_energy(X), fitted.posterior(X, distributions=True)["h"]
 
-    @jax.jit
     def log_joint(h):
         return prior().log_prob(h) + likelihood(h[..., None], DIFFICULTY).log_prob(X).sum(-1)
 

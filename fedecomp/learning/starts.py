@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
-from fedecomp.graph import Variable
+from fedecomp.graph import Variable, interacts
 from fedecomp.inference.network import Tables
 from fedecomp.inference.state import Shared
 from fedecomp.learning.corpus import Corpus
@@ -17,6 +17,7 @@ from fedecomp.learning.maximisation import Maximiser
 from fedecomp.learning.priors import Smoothing
 from fedecomp.learning.processes import Team
 from fedecomp.learning.seeds import make_seeds
+from fedecomp.plan import Plan
 
 _ELEMENTS = 20_000
 _SAMPLES_PER_STATE = 40
@@ -31,9 +32,18 @@ def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
     return Corpus.in_memory(corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False))), Team())
 
 
-def _noisy(variable: Variable, typical: Any, unit: Any, rng: np.random.Generator) -> np.ndarray:
+def _multiplies_data(plan: Plan, name: str) -> bool:
+    pairs = (
+        (f.arguments["loc"], other) for f in plan.graph.children(name) if f.gaussian for other in plan.regressors(f)
+    )
+    return any(plan.graph[other].is_data and interacts(loc, name, other) for loc, other in pairs)
+
+
+def _noisy(plan: Plan, variable: Variable, typical: Any, unit: Any, rng: np.random.Generator) -> np.ndarray:
+    """A regression's slopes on data start at zero: the data may lie far from zero, and determines them at once."""
     value = np.asarray(typical, np.float64)
-    if variable.support is constraints.real:
+    solved = plan.method(variable.name) == "regression" and _multiplies_data(plan, variable.name)
+    if variable.support is constraints.real and not solved:
         value = value + _REAL_NOISE * np.asarray(unit) * rng.standard_normal(variable.shape)
     return value if variable.mask is None else value * variable.mask
 
@@ -70,7 +80,7 @@ def find_start(
     free = [v for v in corpus.network.graph.variables.values() if v.shared and v.name not in given]
     typical, units = scales
     shared, tables = maximiser.at(
-        {v.name: _noisy(v, typical[v.name], units[v.name], rng) for v in free} | dict(given), *scales
+        {v.name: _noisy(maximiser.plan, v, typical[v.name], units[v.name], rng) for v in free} | dict(given), *scales
     )
     if not free:
         return shared, tables

@@ -84,8 +84,8 @@ def _unknowns(graph: Graph, link: Link) -> list[tuple[Variable, Form]]:
     return [(variable, form) for variable in hidden if (form := form_of(link, variable.name))]
 
 
-def _coefficient_variance(scope: Scope, link: Link, variable: Variable, variance: Any, found: Moments) -> Any:
-    """For each element: the variance of the entries that it feeds, over that of the data that it multiplies."""
+def _coefficient(scope: Scope, link: Link, variable: Variable, mean: Any, variance: Any, found: Moments) -> Any:
+    """For each element: the mean of the entries that it feeds, and their variance over its regressor's."""
     graph, own = scope.graph, [f"%{axis}" for axis in range(variance.ndim)]
     selectors = {name for name in selection(link, variable.name)[0].inputs if not scope.plan.is_local(name)}
     ones, spreads = {}, {}
@@ -106,12 +106,20 @@ def _coefficient_variance(scope: Scope, link: Link, variable: Variable, variance
         return jax.grad(total)(np.zeros(variable.shape))
 
     ratio = back(variance, ones) / back(np.ones(variance.shape), ones | spreads)
-    return jnp.where(jnp.isfinite(ratio) & (ratio > 0), ratio, variance.mean())
+    centre = back(mean, ones) / back(np.ones(variance.shape), ones)
+    return jnp.where(jnp.isfinite(centre), centre, 0), jnp.where(
+        jnp.isfinite(ratio) & (ratio > 0), ratio, variance.mean()
+    )
 
 
 def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str, Any]) -> None:
     """Put the variables of a location on its scale. A latent that a parameter multiplies keeps the scale 1."""
-    unknowns = _unknowns(scope.graph, link)
+    graph, unknowns = scope.graph, _unknowns(scope.graph, link)
+    real = [name for name in link.inputs if not is_plate(name) and not graph[name].states]
+    rules = ((v, scope.plan.rule_of[v.name]) for v, _ in unknowns if v.shared)
+    solved = (v for v, rule in rules if rule.method == "regression" and not rule.posterior)
+    # One offset carries the mean, so that a state which no data reaches still predicts something near the data.
+    offset = next((v for v in solved if not any(interacts(link, v.name, n) for n in real if n != v.name)), None)
     for variable, form in unknowns:
         name = variable.name
         if name in found or variable.support is not constraints.real:
@@ -119,7 +127,8 @@ def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str,
         if form.plain:
             found[name] = _pull(scope, link, variable, [mean, variance])
         elif variable.shared or not any(other.shared and interacts(link, name, other.name) for other, _ in unknowns):
-            found[name] = np.zeros(variable.shape), _coefficient_variance(scope, link, variable, variance, found)
+            centre, spread = _coefficient(scope, link, variable, mean, variance, found)
+            found[name] = centre * (variable is offset), spread
 
 
 def _match(scope: Scope, link: Link, target: Any, is_matrix: bool, found: dict[str, Any]) -> None:
@@ -146,18 +155,27 @@ def _match(scope: Scope, link: Link, target: Any, is_matrix: bool, found: dict[s
     found[variable.name] = value, value**2
 
 
+def _pass_up(scope: Scope, factor: Factor, found: dict[str, Any]) -> None:
+    mean, variance = found[factor.variable.name]
+    for argument, target in _targets(factor, mean, variance).items():
+        if argument == "loc" and argument in factor.arguments:
+            _locate(scope, factor.arguments[argument], target, variance, found)
+        elif argument in factor.arguments:
+            _match(scope, factor.arguments[argument], target, factor.gaussian and factor.event_dims > 0, found)
+
+
 def from_data(plan: Plan, moments: Moments) -> tuple[dict[str, Any], dict[str, Any]]:
     """`Shared.typical` and `Shared.units`, from each real input's mean and variance."""
     graph, found = plan.graph, dict(moments)
     scope = Scope(plan, Shared({}, {}, {}, {}, {}))
-    for factor in reversed(graph.factors):
-        if factor.variable.name in found and not factor.variable.shared:
-            mean, variance = found[factor.variable.name]
-            for argument, target in _targets(factor, mean, variance).items():
-                if argument == "loc" and argument in factor.arguments:
-                    _locate(scope, factor.arguments[argument], target, variance, found)
-                elif argument in factor.arguments:
-                    _match(scope, factor.arguments[argument], target, factor.gaussian and factor.event_dims > 0, found)
+    factors = [factor for factor in reversed(graph.factors) if not factor.variable.shared]
+    for factor in (factor for factor in factors if factor.variable.name in found):
+        _pass_up(scope, factor, found)
+    # A Gaussian latent that no observation gives a scale has the scale 1, and its slopes are measured against that.
+    unscaled = [factor for factor in factors if factor.gaussian and factor.variable.name not in found]
+    for factor in unscaled:
+        found.setdefault(factor.variable.name, (np.zeros(factor.variable.shape), np.ones(factor.variable.shape)))
+        _pass_up(scope, factor, found)
     typical, units = neutral_values(graph)
     found = {
         name: pair for name, pair in found.items() if not (graph[name].per_sample and graph[name].init is not None)
