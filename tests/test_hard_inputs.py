@@ -114,6 +114,14 @@ def test_true_zeros_with_sharp_emissions_and_a_skipped_state():
     assert_usable(fitted, X)
 
 
+def test_an_underflow_in_one_sample_among_many_is_noticed():
+    params = {"start": np.eye(3)[0], "transition": np.eye(3), "mean": np.arange(3.0)[:, None] * [1, 1], "scale": 0.01}
+    X = np.zeros((40, 6, 2))
+    X[3, 2] = 1.0
+    free_energy = models.gaussian_hmm(3).with_params(params).free_energy(X)
+    assert_allclose(free_energy, ((X / 0.01) ** 2 / 2 + np.log(0.01 * np.sqrt(2 * np.pi))).sum((1, 2)), rtol=1e-10)
+
+
 def test_float32_input_holding_a_sentinel():
     case = CASES["gaussian_mixture"]
     X = np.where(case.train["x"] > 0, 9999, 0).astype(np.float32)

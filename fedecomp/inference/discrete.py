@@ -122,7 +122,7 @@ class Elimination:
     def _require_range(self, total: Tensor, plates: tuple[str, ...]) -> None:
         for weight in (w for w in self.scope.outside(plates, ()) if isinstance(w, Tensor)):
             total = lift(lambda z, w: jnp.where(w == 0, 1, z), total, weight)
-        self.checks.append(total.data.min() > _LEAST[self.scope.dtype.itemsize])
+        self.checks.append(jnp.where(total.data > _LEAST[self.scope.dtype.itemsize], 0, np.float32(1)).sum() == 0)
 
     def _parent(self, step: Step) -> list[Tensor]:
         """The separator's marginal. The first step has no step before it, so there any marginal of that will do."""

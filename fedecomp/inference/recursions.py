@@ -57,7 +57,8 @@ def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any,
         ones = jnp.ones_like(emission[:, 0])
         alpha, total = _forward(transition, emission, ones)[1]
         beta = _backward(transition, emission, total, valid, ones)[1]
-    return alpha, beta, total, (beta.max() < greatest) & (total.min() > least)
+    # Sums, because XLA's min and max may lose a NaN, and with it the value that caused it.
+    return alpha, beta, total, (beta.sum() < greatest) & ((1 / total).sum() < 1 / least)
 
 
 def _at(array: Any, t: Any, axis: int = -2) -> Any:
