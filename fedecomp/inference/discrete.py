@@ -27,16 +27,17 @@ from fedecomp.tensors import (
     contract,
     is_state,
     lift,
+    log_above,
     materialised,
     multiply,
     plate_dims,
-    positive_log,
     reciprocal,
     safe_log,
 )
 
 # By itemsize, the least scaled normaliser beside which whatever underflowed weighs less than rounding.
 _LEAST = {8: 1e-250, 4: 1e-28}
+_SOUND = 1e18
 
 
 def log_of(potential: Potential) -> Tensor:
@@ -101,8 +102,9 @@ class Elimination:
             if any(scope.graph[dim].plates == plates for dim in filter(is_state, total.dims)):
                 self.pool.append(Potential(None, plates, total))
             else:
-                self._require_range(total, plates)
-                self.send(total.map(positive_log), plates)
+                # A normaliser out of range is taken as zero, which shows in the sum over the elements that count.
+                self.send(total.map(lambda z: log_above(z, _LEAST[scope.dtype.itemsize])), plates)
+                self.checks.append(jnp.abs(log_of(self.pool[-1]).data).sum() < _SOUND)
         else:
             log = add(map(log_of, bucket))
             conditional, log_z = recursions.normalise(log.data, log.dims.index(name), self.mode == "best")
@@ -118,11 +120,6 @@ class Elimination:
             )
 
         return back
-
-    def _require_range(self, total: Tensor, plates: tuple[str, ...]) -> None:
-        for weight in (w for w in self.scope.outside(plates, ()) if isinstance(w, Tensor)):
-            total = lift(lambda z, w: jnp.where(w == 0, 1, z), total, weight)
-        self.checks.append(jnp.where(total.data > _LEAST[self.scope.dtype.itemsize], 0, np.float32(1)).sum() == 0)
 
     def _parent(self, step: Step) -> list[Tensor]:
         """The separator's marginal. The first step has no step before it, so there any marginal of that will do."""
@@ -201,7 +198,7 @@ class _Chain:
         arrays = self._arrays(multiply([one, *(tensor for tensor, _ in unary)]), transition, 1)
         *messages, total, good = recursions.scaled(*arrays)
         alpha, beta, emission = (_named(x, self.now, self.time, self.batch) for x in (*messages, arrays[0]))
-        log_z = _named(positive_log(total), self.time, self.batch)
+        log_z = _named(log_above(total, 0), self.time, self.batch)
 
         def earlier(tensor: Tensor) -> Tensor:
             return tensor.previous(self.variable.time).rename(dict(zip(self.now, self.past, strict=True)))

@@ -144,4 +144,5 @@ def _looked_up(scope: Scope, term: Term, free: Collection[str]) -> Tensor | None
         return None
     others = scope.marginal(dim for dim in probabilities.dims if is_state(dim) and dim not in free)
     codes = {o.dim: o.codes for o in others if isinstance(o, Index) and isinstance(o.codes, Tensor)}
-    return gather(probabilities, codes) if len(codes) == len(others) else None
+    plates = {o.dim: o.codes for o in others if isinstance(o, Index) and isinstance(o.codes, str)}
+    return gather(probabilities, codes).rename(plates) if len(codes) + len(plates) == len(others) else None

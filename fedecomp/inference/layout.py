@@ -18,7 +18,7 @@ from fedecomp.plan import is_temporal
 
 # All in cells: numbers that a sweep holds at once.
 _CHUNK = {"cpu": 2**16, "other": 2**26}
-_STACK = 2**20
+_STACK = 3 * 2**19
 _LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
 # A job under _LIGHT cells over all its passes is compiled quickly, in chunks of at most _SMALL.
@@ -97,7 +97,9 @@ def _ladder(length: float, ratio: float, start: int = 1) -> int:
     return math.ceil(start * ratio ** max(0, math.ceil(math.log(max(length, 1) / start, ratio) - 1e-9)) - 1e-9)
 
 
-def _merged(groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Mapping[str, int]], float]) -> None:
+def _merged(
+    groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Mapping[str, int]], float], worth: float
+) -> None:
     """Join neighbouring groups while the padding costs less than compiling another shape."""
 
     def joined(i: int) -> tuple[float, dict[str, int]]:
@@ -108,7 +110,7 @@ def _merged(groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Ma
     while len(groups) > 1:
         i = min(range(len(groups) - 1), key=lambda i: joined(i)[0])
         waste, lengths = joined(i)
-        if waste > _WORTH_A_COMPILATION:
+        if waste > worth:
             break
         groups[i : i + 2] = [(np.sort(np.concatenate([groups[i][0], groups[i + 1][0]])), lengths)]
 
@@ -146,23 +148,24 @@ def plan_buckets(
         return extra + sum(width * math.prod(lengths[plate] for plate in plates) for plates, width in widths.items())
 
     alike = _by_length(ragged, len(data))
-    _merged(alike, cells)
     smoothed = any(u.method == "gaussian" and is_temporal(graph, u.names) for u in network.plan.unit_of.values())
     lanes = _lanes(network, smoothed, bool(bags) and not dense)
-    buckets = []
+    # A chain's cells take several times as long as others.
+    _merged(alike, cells, _WORTH_A_COMPILATION / (8 if lanes[1] == _CHAIN else 1))
+    buckets, work = [], sum(len(samples) * cells(tight) for samples, tight in alike)
     for samples, tight in alike:
         if cells(tight) > _LARGEST_SAMPLE:
             raise LimitError(
                 f"Sample {samples[-1]}, with lengths {tight}, needs {cells(tight):,.0f} cells at once; the limit is "
                 f"{_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks (see model.explain)."
             )
-        free = _FREE_PADDING / (_KALMAN if smoothed else 1)
+        light = work * passes * (_KALMAN if smoothed else 1) < _LIGHT
+        free = _FREE_PADDING / (_KALMAN if smoothed else 1) if light else -1
         ladders = ({plate: _ladder(n, *rung) for plate, n in tight.items()} for rung in ((4, 256), (4, 1), (2, 1)))
         rounded = next((n for n in ladders if len(samples) * (cells(n) - cells(tight)) <= free), None)
         exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
         exact |= {plate for plate, length in graph.plates.items() if length}
         lengths = rounded or tight
-        light = len(samples) * cells(tight) * passes * (_KALMAN if smoothed else 1) < _LIGHT
         size = _chunk_size(cells(lengths), len(samples) / groups, *((_FEWEST_LANES, _SMALL) if light else lanes), light)
         depth = max(1, min(int(_STACK / cells(lengths) / size), 32))
         if len(data) == 1:
@@ -190,4 +193,6 @@ def _chunk_size(cells: float, samples: float, lanes: int, most: float, light: bo
     chunk = _CHUNK.get(jax.default_backend(), _CHUNK["other"])
     size = max(fitting(chunk // 8 if light else chunk), min(lanes, fitting(most)))
     size = min(size, 256 if light else _ladder(samples, 2))
+    while not light and size > _FEWEST_LANES and -samples % size > samples / 5:
+        size //= 2
     return size if size >= min(lanes, _FEWEST_LANES) else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from fedecomp.inference.descent import start_descent, update_descent
 from fedecomp.inference.discrete import Elimination, log_of
 from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q, plates_of, potentials
 from fedecomp.inference.gaussian import update_gaussian
+from fedecomp.inference.monomials import Term
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs
@@ -135,10 +136,11 @@ def _update(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]
     return _eliminate(network, scope, i, mode, checks) if exact else _entropies(scope, block.names)
 
 
-def sweep(network: Network, scope: Scope, mode: str, closing: bool = False) -> Sweep:
+def sweep(network: Network, scope: Scope, mode: str, closing: bool = False, omit: Collection[Term] = ()) -> Sweep:
     """Update every block once.
 
     A `closing` sweep ends with the first block again, which makes it the best given the rest.
+    The free energy lacks the loose terms in `omit`.
     """
     order, checks = list(network.blocks), list[Any]()
     if closing and len(order) > 1 and network.iterative:
@@ -146,7 +148,11 @@ def sweep(network: Network, scope: Scope, mode: str, closing: bool = False) -> S
         order = [*order[1:], order[0]]
     parts = [Tensor(np.zeros(scope.sizes[SAMPLE]), (SAMPLE,))]
     parts += [part for i in order for part in _update(network, scope, i, mode, checks)]
-    parts.append(expected_log_density(scope, [term for density in network.loose for term in density.terms]).scale(-1))
+    parts.append(
+        expected_log_density(
+            scope, [term for density in network.loose for term in density.terms if term not in omit]
+        ).scale(-1)
+    )
     return Sweep(add(parts).data, jnp.all(jnp.array(checks, bool)))
 
 

@@ -67,9 +67,14 @@ class _Kernels:
             start(network, scope)
         if repeated:
             scope, exact = repeat(network, scope, mode, sweeps - 1)
-        result = sweep(network, scope, mode)
+        # Only the chunk's total is wanted, and a table's inner product with its statistic gives that for free.
+        loose = {term for density in network.loose for term in density.terms}.intersection(network.counted)
+        result, statistics = sweep(network, scope, mode, omit=loose), self._statistics(scope)
         weights = chunk.weights[SAMPLE].data
-        totals = Totals(self._statistics(scope), jnp.where(weights > 0, weights * result.energy, 0).sum())
+        energy = jnp.where(weights > 0, weights * result.energy, 0).sum()
+        for term, total in zip(network.counted, statistics, strict=True):
+            energy -= (term.table(scope).data.astype(np.float64) * total.data).sum() if term in loose else 0
+        totals = Totals(statistics, energy)
         return totals, (beliefs and carried(network, scope), self._held(scope), ~(exact & result.exact))
 
     def _seed(self, chunk: Chunk, seeds: dict[str, Tensor], shared: Shared, tables: Tables) -> Any:

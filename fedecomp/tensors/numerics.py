@@ -41,9 +41,9 @@ def _is_slow_in_xla(x: Any) -> bool:
     return _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE
 
 
-def positive_log(x: Any) -> Any:
-    """`safe_log`, a little faster, for an x that is checked elsewhere to be finite and not negative."""
-    return jnp.where(x > 0, _vector_log(x), LOG_ZERO) if _is_slow_in_xla(x) else safe_log(x)
+def log_above(x: Any, least: float) -> Any:
+    """log x where x is above `least`, and LOG_ZERO elsewhere, also at NaN. It is a little faster than `safe_log`."""
+    return jnp.where(x > least, _vector_log(x) if _is_slow_in_xla(x) else lax.log(x), LOG_ZERO)
 
 
 def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
