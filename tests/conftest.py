@@ -14,4 +14,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.name.partition("[")[2]
         case = max((name for name in CASES if parameters.startswith(name)), key=len, default=None)
-        item.add_marker(pytest.mark.xdist_group(case or item.path.stem))
+        if item.path.stem != "test_random_models":  # No two of those share any code.
+            item.add_marker(pytest.mark.xdist_group(case or item.path.stem))

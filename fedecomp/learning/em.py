@@ -36,6 +36,8 @@ _FAR = 100
 _QUIET_SECONDS = 3
 # By itemsize, the relative rise of the objective that ordinary rounding explains.
 _ROUNDING = {8: 1e-9, 4: 1e-5}
+# With a variance at its floor, squares cancel and rounding is up to this many times larger. Such a step is not taken.
+_AT_THE_FLOOR = 30
 
 Scales = tuple[dict[str, Any], dict[str, Any]]
 
@@ -151,7 +153,8 @@ class Trainer:
         totals = self.expect(expectation, found.shared, found.tables, iteration)
         energy, elements = float(totals.energy) + float(found.energy), max(self.corpus.extent)
         gain = run.history[-1] - energy if run.history else np.inf
-        spoilt = -gain > _ROUNDING[self.network.dtype.itemsize] * max(abs(energy), elements)
+        rounding = _ROUNDING[self.network.dtype.itemsize] * max(abs(energy), elements)
+        spoilt = -gain > _AT_THE_FLOOR * rounding
         if spoilt:
             warnings.warn(
                 f"{self.plan.graph.name} stopped after {iteration - 1} steps: the next one lost {-gain:.3g} nats to "
@@ -162,6 +165,8 @@ class Trainer:
             )
         if spoilt or (tol > 0 and gain < 0):
             return replace(run, converged=True)
+        if -gain > rounding:
+            return replace(run, history=(*run.history, run.history[-1]))
         return replace(
             run,
             shared=found.shared,
