@@ -1,6 +1,6 @@
 """Fit random models to hostile but valid data, and report crashes, NaN and rising histories.
 
-Usage: python tests/fuzz.py --models 1000 --start 0
+Usage: python tests/fuzz.py --models 1000 --start 0 --kinds 8
 """
 
 import argparse
@@ -39,13 +39,13 @@ def hostile_data(network, rng, kind):
     return X[: len(LENGTHS)], X[len(LENGTHS) :]
 
 
-def failures(seed):
-    """Fit one random model, under one random Q, to every hostile kind of data. Return what went wrong."""
+def failures(seed, kinds=None):
+    """Fit one random model, under one random Q, to all hostile kinds of data or to that many. Return the faults."""
     network, rng = draw_network(seed), np.random.default_rng(seed)
     q = [None, exact_q(network), draw_q(network, rng)][rng.integers(3)]
     model = random_model(network) if q is None else random_model(network).with_q(q)
     found = []
-    for start, kind in enumerate(HOSTILE):
+    for start, kind in enumerate(HOSTILE if kinds is None else np.roll(list(HOSTILE), -seed)[:kinds]):
         X, unseen = hostile_data(network, rng, kind)
         try:
             fitted = fit(model, X, max_iter=25, tol=0, random_state=start)
@@ -60,14 +60,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", type=int, default=1000, help="how many random models to try")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
+    parser.add_argument("--kinds", type=int, help="kinds of data for each model, taken in turn; by default all")
     options = parser.parse_args()
     failed = 0
     for seed in range(options.start, options.start + options.models):
-        found = failures(seed)
+        found = failures(seed, options.kinds)
         failed += bool(found)
         print(*found or [f"seed {seed}: ok"], sep="\n", flush=True)
         jax.clear_caches()  # No two models share compiled code, which would otherwise fill the memory.
-    print(f"{failed} of {options.models} models failed, each on {len(HOSTILE)} data sets")
+    print(f"{failed} of {options.models} models failed, each on {options.kinds or len(HOSTILE)} data sets")
     return int(failed > 0)
 
 
