@@ -14,7 +14,7 @@ from fedecomp.api.surveys import Survey, settle_in_parts
 from fedecomp.data import Dataset, Stream, count_samples, take_samples
 from fedecomp.errors import DataError
 from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import plan_buckets
+from fedecomp.inference.layout import Layout
 from fedecomp.inference.network import Network
 from fedecomp.language import Declaration
 from fedecomp.learning.corpus import Corpus
@@ -42,7 +42,7 @@ def checked_weights(sample_weight: Any, count: int, groups: Sequence[np.ndarray]
 
 
 def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Batches:
-    return Batches(network, data, plan_buckets(network, data, groups=groups, passes=_USUAL_PASSES), weights)
+    return Batches(Layout(network, data, groups=groups, passes=_USUAL_PASSES), weights)
 
 
 def _in_memory(

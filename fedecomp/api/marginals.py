@@ -13,6 +13,7 @@ from fedecomp.api.results import Bound, ask
 from fedecomp.data import Dataset
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Variable
+from fedecomp.inference.queries import end_to_end
 from fedecomp.terms.posteriors import Marginals, as_distribution
 
 
@@ -67,7 +68,7 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
             return convert(parts, len(variable.plates) + 1)
         return [convert([part[s] for part in parts], len(variable.plates)) for s in range(len(data))]
 
-    ask([bound], data, Marginals(tuple(names), form), receive, dense=dense)
+    ask([bound], data, Marginals(tuple(names), form), receive, None if form == "states" else end_to_end, dense=dense)
     return {name: finish(name) for name in names}
 
 

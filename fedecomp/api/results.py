@@ -15,9 +15,9 @@ from fedecomp.api.schema import Schema, common_lengths, network_for
 from fedecomp.data import Dataset, Stream
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import plan_buckets
+from fedecomp.inference.layout import Layout
 from fedecomp.inference.network import Network, Tables
-from fedecomp.inference.queries import Accuracy, Reader, run_query
+from fedecomp.inference.queries import Accuracy, Join, Reader, Receiver, run_query, summed
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
 from fedecomp.terms import Decomposition, Scores, Terms
@@ -51,13 +51,18 @@ class Bound:
 
 
 def ask(
-    bounds: Sequence[Bound], data: Dataset, reader: Reader | None, receive: Callable[..., None], **layout: Any
+    bounds: Sequence[Bound],
+    data: Dataset,
+    reader: Reader | None,
+    receive: Receiver,
+    join: Join | None = summed,
+    **layout: Any,
 ) -> None:
     """Infer Q for every sample under each of the fits; see `run_query`."""
     network = network_for(bounds[0].schema.plan, data.missing, bounds[0].dtype)
     passes = len(bounds) * max(_USUAL_CALLS, bounds[0].accuracy.sweeps * network.iterative)
-    batches = Batches(network, data, plan_buckets(network, data, passes=passes, **layout))
-    run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive)
+    batches = Batches(Layout(network, data, passes=passes, **layout))
+    run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive, join=join)
 
 
 def _read(fits: Sequence[Fitted], X: Any) -> tuple[list[Bound], Dataset]:
@@ -157,7 +162,7 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
                 raise NumericalError(f"The term {columns()[column]} of sample {samples[row]} is not finite.")
             results[which, samples] = values
 
-        ask(bounds, data, reader, receive, extra=reader.width)
+        ask(bounds, data, reader, receive, None if reader.whole_plates else summed, extra=reader.width)
     results[:, _empty(data)] = 0
     return [Terms(values, columns) for values in results]
 

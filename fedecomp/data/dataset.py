@@ -41,6 +41,12 @@ class Dataset:
         lengths = {plate: length[rows] for plate, length in self.lengths.items()}
         return replace(self, lengths=lengths, _rows=self._stored_rows(rows))
 
+    def cut(self, samples: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Dataset":
+        """Stretches of these samples, each as a sample of its own. All inputs must stand in the only plate."""
+        rows = self._stored_rows(samples)
+        inputs = {name: cast(Values, source).cut(rows, starts, lengths) for name, source in self._inputs.items()}
+        return Dataset(dict.fromkeys(self.lengths, lengths), self.missing, self.extent, dict(inputs), range(len(rows)))
+
     def sample_lengths(self) -> np.ndarray:
         """The elements of each sample's plates, counts included: the most in any input with plates, or else 1."""
         plated = [source for source in self._inputs.values() if source.spec.plates]

@@ -1,5 +1,6 @@
 """One input's cells, left where the user keeps them and read a few samples at a time."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -124,6 +125,22 @@ class Store(ABC):
     def completed(self, lengths: Sequence[Length]) -> "Store":
         """The store in which samples that were left out have these lengths, and only missing cells."""
 
+    @abstractmethod
+    def sample(self, row: int) -> np.ndarray:
+        """The cells of one sample, as a view where possible."""
+
+    def cut(self, rows: np.ndarray, axis: int, starts: np.ndarray, lengths: np.ndarray) -> "Store":
+        """Stretches along one axis of these samples, each as a sample of its own. The other axes are not ragged."""
+        sample, before = functools.lru_cache(1)(self.sample), (slice(None),) * axis
+        stretches = zip(rows.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return Ragged(
+            count=len(rows),
+            lengths=(*self.lengths[:axis], lengths, *self.lengths[axis + 1 :]),
+            dtype=self.dtype,
+            labels=self.labels,
+            samples=[sample(row)[*before, start:end] for row, start, end in stretches],
+        )
+
     def cells(self) -> Length:
         """Each sample's number of cells."""
         return math.prod(self.lengths)
@@ -148,6 +165,9 @@ class Stack(Store):
     def _dense(self, rows: Rows) -> np.ndarray:
         return self.array.dense(rows) if isinstance(self.array, Compressed) else unmask(pick(self.array, rows))
 
+    def sample(self, row: int) -> np.ndarray:
+        return self._dense(range(row, row + 1))[0]
+
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
         return self._dense(rows).transpose(0, *(axis + 1 for axis in order)).reshape(-1)
 
@@ -169,9 +189,12 @@ class Ragged(Store):
 
     samples: list[Any]
 
+    def sample(self, row: int) -> np.ndarray:
+        sample = self.samples[row]
+        return sample.dense(range(1))[0] if isinstance(sample, Compressed) else sample
+
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        samples = [self.samples[row] for row in rows]
-        arrays = [sample.dense(range(1))[0] if isinstance(sample, Compressed) else sample for sample in samples]
+        arrays = list(map(self.sample, rows))
         if order != tuple(sorted(order)):
             arrays = [array.transpose(order) for array in arrays]
         return np.concatenate(arrays or [[]], axis=None, dtype=self.dtype, casting="unsafe")

@@ -1,5 +1,6 @@
 """An input that holds a value for each element of its plates: its checks, moments and blocks."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -167,6 +168,13 @@ class Values:
                     return guess
         return np.zeros(shape)
 
+    def cut(self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Values":
+        """Stretches along the only plate of these samples, each as a sample of its own."""
+        other = copy.copy(self)
+        other.store = self.store.cut(rows, self.order[0], starts, lengths)
+        other.lengths, other.elements = [lengths], lengths
+        return other
+
     def sample_lengths(self) -> Length:
         """Each sample's number of elements."""
         return self.elements
@@ -205,12 +213,11 @@ class Values:
     def _lay_out(self, elements: np.ndarray, rows: Rows, padded: tuple[int, ...], dtype: type) -> np.ndarray:
         """(elements, *own axes) as (*own axes, *padded plates, samples); a view if there is no padding."""
         shape, own = self.spec.shape, len(self.spec.shape)
-        if isinstance(self.elements, int) and tuple(self.lengths) == padded:
+        if len(elements) == len(rows) * math.prod(padded):
             rectangular: np.ndarray = elements.reshape(len(rows), *padded, *shape).astype(dtype, copy=False)
             return rectangular.transpose(*range(len(padded) + 1, rectangular.ndim), *range(1, len(padded) + 1), 0)
         out: np.ndarray = np.empty((*shape, *padded, len(rows)), dtype)
-        if len(elements) < len(rows) * math.prod(padded):
-            out[...] = False if dtype is bool else self.fill.reshape(shape + (1,) * (out.ndim - own))
+        out[...] = False if dtype is bool else self.fill.reshape(shape + (1,) * (out.ndim - own))
         view = out.transpose(-1, *range(own, out.ndim - 1), *range(own))
         if isinstance(self.elements, int):
             view[:, *map(slice, self.lengths)] = elements.reshape(len(rows), *self.lengths, *shape)

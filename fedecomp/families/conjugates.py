@@ -27,7 +27,7 @@ from fedecomp.families.statistics import (
     power,
     precision_matrix,
 )
-from fedecomp.tensors import digamma, inverse_logdet, log_gamma
+from fedecomp.tensors import digamma, few_at_a_time, inverse_logdet, log_gamma
 
 Arrays = tuple[Any, ...]
 
@@ -215,7 +215,7 @@ class _Wishart(Conjugate):
     def mode(self, natural: Arrays, old: Any) -> Any:
         count = 2 * natural[1][..., None, None]
         best = self._freedom_rate(natural)[1] / count
-        root = jnp.linalg.cholesky(best)
+        root = few_at_a_time(jnp.linalg.cholesky, best)
         if self.exponent != -1:
             best = inverse_logdet(best)[0] if self.exponent == 1 else root
         # A scatter that is singular, or that rounding has made indefinite, determines no covariance.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from jax.extend import core
 from fedecomp.graph.concrete import NUMPY
 
 _FOLDED_SIZE = 4096
+_LAPACK = re.compile(r"\b(cholesky|triangular_solve|lu|eigh?|svd|qr)\b")
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,3 +171,11 @@ class Link:
     @cached_property
     def lookups(self) -> list[tuple[Op, dict[int, str]]]:
         return [(op, axes) for op in self.ops if (axes := self.program.lookup(op))]
+
+    @cached_property
+    def matrix_inputs(self) -> frozenset[str]:
+        """The inputs that go into a matrix which LAPACK factorises or solves with."""
+        direct = [op.inputs[0] for op in self.ops if _LAPACK.fullmatch(op.name)]
+        # A linear solve comes after the factorisation of its matrix.
+        calls = (op for op in self.ops if op.name != "custom_linear_solve" and _LAPACK.search(repr(op.params)))
+        return self.program.names([*direct, *(node for op in calls for node in op.inputs)])

@@ -13,11 +13,10 @@ import jax
 import joblib
 import numpy as np
 
-from fedecomp.data import Dataset
 from fedecomp.errors import DataError
 from fedecomp.inference.kernels import Kernel, Stack
-from fedecomp.inference.layout import Bucket
-from fedecomp.inference.network import PARTLY_MISSING, Network
+from fedecomp.inference.layout import Bucket, Layout
+from fedecomp.inference.network import PARTLY_MISSING
 from fedecomp.inference.state import Chunk
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
@@ -34,32 +33,36 @@ class Batches:
     """Stack i is always handled by the same worker, so sums are reproducible."""
 
     def __init__(
-        self,
-        network: Network,
-        data: Dataset,
-        buckets: Sequence[Bucket],
-        weights: np.ndarray | None = None,
-        keep: bool = False,
+        self, layout: Layout, weights: np.ndarray | None = None, keep: bool = False, chosen: np.ndarray | None = None
     ) -> None:
-        self.network, self.data, self.buckets, self.weights = network, data, buckets, weights
+        self.layout, self.network, self.data, self.windows = layout, layout.network, layout.data, layout.windows
+        self.weights, self._keep, self._chosen = weights, keep, chosen
+        self.buckets: Sequence[Bucket] = layout.buckets
+        if chosen is not None and not chosen.all():
+            self.buckets = [replace(b, samples=b.samples[chosen[b.samples]]) for b in layout.buckets]
         self.devices = jax.local_devices()
         on_cpu = self.devices[0].platform == "cpu"
         workers = max(len(self.devices), _CORES if on_cpu else 1)
-        self.slots = [(bucket, samples) for bucket in buckets for samples in bucket.deal(workers)]
+        self.slots = [(bucket, samples) for bucket in self.buckets for samples in bucket.deal(workers)]
         self.workers = min(len(self.slots), workers)
         self._kept: dict[int, Stack] = {}
         self._room = _KEPT_BYTES["cpu" if on_cpu else "other"] * keep
         self._stop = threading.Event()
+        self._windowed: Batches | None = None
 
     def only(self, chosen: np.ndarray) -> Batches:
         """The samples where `chosen` is true and that have any weight, in the same shapes."""
-        chosen = chosen if self.weights is None else chosen & (self.weights > 0)
-        buckets = (
-            [replace(b, samples=b.samples[chosen[b.samples]]) for b in self.buckets]
-            if not chosen.all()
-            else self.buckets
-        )
-        return Batches(self.network, self.data, buckets, self.weights, keep=True)
+        return Batches(self.layout, self.weights, True, chosen if self.weights is None else chosen & (self.weights > 0))
+
+    def in_windows(self, level: int) -> Batches:
+        """The same samples in `Layout.in_windows`, or else these batches."""
+        layout = self.layout.in_windows(level)
+        if layout is None or layout.windows is None:
+            self._windowed = None
+        elif self._windowed is None or self._windowed.layout is not layout:
+            weights, chosen = (None if x is None else x[layout.windows.owners] for x in (self.weights, self._chosen))
+            self._windowed = Batches(layout, weights, self._keep, chosen)
+        return self._windowed or self
 
     @property
     def samples(self) -> np.ndarray:
@@ -121,10 +124,14 @@ class Batches:
         }
         for bag in (variable for variable in graph.variables.values() if variable.counts):
             weights[bag.time] = Tensor(block.counts[bag.plates[-1]].astype(dtype, copy=False), plate_dims(bag.plates))
+        window = {} if self.windows is None else self.windows.describe(padded, not bucket.exact)
         for plate, length in bucket.lengths.items():
-            if plate not in bucket.exact and plate_dim(plate) not in weights:
-                mask = np.arange(length)[:, None] < self.data.lengths[plate][padded]
-                weights[plate_dim(plate)] = Tensor(mask.astype(dtype), plate_dims([plate]))
+            if window or (plate not in bucket.exact and plate_dim(plate) not in weights):
+                begin, end = window["core"].data if window else (0, self.data.lengths[plate][padded])
+                steps = np.arange(length)[:, None]
+                weights[plate_dim(plate)] = Tensor(
+                    ((begin <= steps) & (steps < end)).astype(dtype), plate_dims([plate])
+                )
         values = {
             name: Tensor(x, (*graph[name].dims, *plate_dims(graph[name].plates))) for name, x in block.values.items()
         }
@@ -133,7 +140,7 @@ class Batches:
         }
         present = {name: self._present(name, x, padded) for name, x in known.items()}
         shape = (*((plate_dim(plate), n) for plate, n in sorted(bucket.lengths.items())), (SAMPLE, len(padded)))
-        return Chunk(values, present, weights, shape)
+        return Chunk(values, present, weights, shape, window)
 
     def _present(self, name: str, present: np.ndarray, samples: np.ndarray) -> Tensor:
         graph = self.network.graph
@@ -186,6 +193,11 @@ class Batches:
             return total
 
         return add_trees(self.in_parallel(work))
+
+
+def by_sample(tree: Any, count: int) -> Any:
+    """A stack's results, from (chunks, samples, ...) to the first `count` samples."""
+    return jax.tree.map(lambda x: np.asarray(x).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count], tree)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

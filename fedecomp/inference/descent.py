@@ -61,7 +61,7 @@ def _believe(scope: Scope, variable: Variable, free: dict[str, Tensor]) -> None:
         nodes = free_nodes(variable, free)
         stretch = transform.log_abs_det_jacobian(nodes, transform(nodes))
         stretched = Tensor(-stretch, (node_dim(variable.name), *named, *variable.dims)[: stretch.ndim])
-        normal = Tensor(log_normal_density(jnp.exp(free["log scale"].data)), location.dims)
+        normal = Tensor(log_normal_density(-2 * free["log scale"].data), location.dims)
         return [(normal, "")] if variable.support is constraints.real else [(normal, ""), (stretched, "")]
 
     scope.beliefs.continuous[variable.name], scope.log_q[variable.name] = free, log_q

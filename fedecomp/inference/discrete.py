@@ -177,8 +177,8 @@ class _Chain:
             {name: scope.graph[name].states for name in names} for names in (step.names, self.past)
         )
         self.batch = scope.shape(step.separator, self.variable.plates[:-1])
-        valid = scope.chunk.weights.get(self.variable.time)
-        self.valid = None if valid is None else _flat(valid, self.time, self.batch) > 0
+        valid = scope.valid(self.variable.time)
+        self.valid = _flat(valid[0], self.time, self.batch) > 0 if valid else None
         self.single: tuple[Tensor, ...] = ()
         self.double: tuple[Tensor, ...] = ()
 
@@ -209,6 +209,7 @@ class _Chain:
             present = add([*(log_of(p) for _, p in unary), log_beta, log_z.scale(-1)])
             return [(present, ""), (earlier(log_beta).scale(-1), "rest"), *((log_of(p), "rest") for _, p in pairs)]
 
+        self.scope.messages += [(alpha, alpha), (beta, beta)]
         self.single = (alpha, beta)
         self.double = (earlier(alpha), transition, multiply([emission, beta, _named(1 / total, self.time, self.batch)]))
         self._split_entropy()

@@ -90,8 +90,7 @@ def plates_of(scope: Scope, states: Iterable[str]) -> tuple[str, ...]:
 
 def to_previous_step(scope: Scope, tensor: Tensor, variable: Variable) -> Tensor:
     """Hand what each step says about the step before it to that step."""
-    valid = [weight for weight in scope.weights([variable.time]) if isinstance(weight, Tensor)]
-    return multiply([tensor, *valid]).following(variable.time)
+    return multiply([tensor, *scope.valid(variable.time)]).following(variable.time)
 
 
 def potentials(

@@ -21,7 +21,7 @@ from fedecomp.inference.energy import batch_ones, to_previous_step
 from fedecomp.inference.monomials import Density, Term
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import Unit
-from fedecomp.tensors import Tensor, add, canonical, contract, inverse_logdet, multiply, plate_dims, sizes_of
+from fedecomp.tensors import Tensor, add, canonical, contract, invert, lift, multiply, plate_dims, safe_log, sizes_of
 
 Level = tuple[str, ...]
 _MATRIX = ("%0", "%1")
@@ -39,8 +39,19 @@ def _dot(matrix: Tensor, other: Tensor) -> Tensor:
     return contract(tensors, set(sizes_of(tensors)) - {"%inner"})
 
 
-def _inverse(matrix: Tensor) -> Tensor:
-    return links.apply(matrix, lambda x: inverse_logdet(x)[0], _MATRIX)
+def _inverse(precision: Tensor) -> tuple[Tensor, Tensor]:
+    """The covariance, and the precision of each element given those before it."""
+    named = canonical(dim for dim in precision.dims if dim not in _MATRIX)
+    covariance, pivots = invert(precision.array([*_MATRIX, *named]))
+    return Tensor(covariance, (*_MATRIX, *named)), Tensor(pivots, ("%0", *named))
+
+
+def _with_sizes(mean: Tensor, covariance: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """A Gaussian's parameters as messages; see `Scope`."""
+    eye = Tensor(np.eye(mean.sizes["%0"]), _MATRIX)
+    deviation = multiply([covariance, eye]).sum(["%1"]).map(jnp.sqrt)
+    sizes = lift(jnp.hypot, mean, deviation), multiply([deviation, _transposed(deviation)])
+    return list(zip((mean, covariance), sizes, strict=True))
 
 
 def _scan(
@@ -64,19 +75,19 @@ def _scan(
 
 
 def _smooth(
-    precision: Tensor, coupling: Tensor, information: Tensor, time: str
+    scope: Scope, precision: Tensor, coupling: Tensor, information: Tensor, time: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Eliminate a chain backward, leaving q(x_t | x_t-1) = N(offset + gain x_t-1, conditional), and pass forward.
 
-    Returns the means, the covariances, each step's covariance with the one before, and `conditional`.
+    Returns the means, the covariances, each step's covariance with the one before, and the pivots of `conditional`.
     """
     size = information.sizes["%0"]
     vector, matrix = {"%0": size}, dict.fromkeys(_MATRIX, size)
 
     def eliminate(later: Tensor, own: Tensor, link: Tensor) -> Any:
-        conditional = _inverse(add([own, later]))
+        conditional, pivots = _inverse(add([own, later]))
         gain = _dot(conditional, link).scale(-1)
-        return _dot(_transposed(link), gain), (conditional, gain)
+        return _dot(_transposed(link), gain), (conditional, pivots, gain)
 
     def inform(later: Tensor, own: Tensor, gain: Tensor) -> Any:
         total = add([own, later])
@@ -91,11 +102,13 @@ def _smooth(
         covariance = add([conditional, _dot(cross, _transposed(gain))])
         return covariance, (covariance, cross)
 
-    conditional, gain = _scan(eliminate, matrix, [precision, coupling], time, reverse=True)
+    conditional, pivots, gain = _scan(eliminate, matrix, [precision, coupling], time, reverse=True)
     (total,) = _scan(inform, vector, [information, gain], time, reverse=True)
-    (mean,) = _scan(locate, vector, [_dot(conditional, total), gain], time)
+    offset = _dot(conditional, total)
+    (mean,) = _scan(locate, vector, [offset, gain], time)
     covariance, cross = _scan(spread, matrix, [conditional, gain], time)
-    return mean, covariance, cross, conditional
+    scope.messages += [*_with_sizes(offset, conditional), *_with_sizes(mean, covariance)]
+    return mean, covariance, cross, pivots
 
 
 class _System:
@@ -146,7 +159,7 @@ class _System:
         if len(names) == 1:
             self.information[level].append(tensor)
         elif is_lagged(names[1]) and not is_lagged(names[0]):
-            valid = [w for w in scope.weights([factor.variable.time]) if isinstance(w, Tensor)]
+            valid = scope.valid(factor.variable.time)
             self.coupling.setdefault(level, []).append(multiply([tensor, *valid]).scale(-1))
         else:
             other = self.graph[names[1]].plates
@@ -165,7 +178,7 @@ class _System:
     def solve(self) -> None:
         conditionals = {}
         for level in (level for level in reversed(self.levels) if level not in self.coupling):
-            conditional = _inverse(self._own_precision(level))
+            conditional, pivots = _inverse(self._own_precision(level))
             offset = _dot(conditional, add(self.information[level]))
             links_up = {outer: add(self.precision[level, outer]) for outer in self.outer(level)}
             gains = {outer: _dot(conditional, link).scale(-1) for outer, link in links_up.items()}
@@ -173,16 +186,17 @@ class _System:
                 self.information[a].append(self._summed(_dot(_transposed(link), offset), level, a).scale(-1))
                 for b in [*self.outer(a), a]:
                     self.precision[a, b].append(self._summed(_dot(_transposed(link), gains[b]), level, a))
-            conditionals[level] = conditional, offset, gains
+            conditionals[level] = conditional, pivots, offset, gains
         means: dict[Level, Tensor] = {}
         covariances: dict[tuple[Level, Level], Tensor] = {}
         for level in self.levels:
             cross = None
             if level in self.coupling:
                 system = self._own_precision(level), add(self.coupling[level]), add(self.information[level])
-                means[level], covariances[level, level], cross, conditional = _smooth(*system, plate_dims(level)[-2])
+                time = plate_dims(level)[-2]
+                means[level], covariances[level, level], cross, pivots = _smooth(self.scope, *system, time)
             else:
-                conditional, offset, gains = conditionals[level]
+                conditional, pivots, offset, gains = conditionals[level]
                 means[level] = add([offset, *(_dot(gain, means[a]) for a, gain in gains.items())])
                 for b in gains:
                     covariances[level, b] = add(_dot(gain, covariances[a, b]) for a, gain in gains.items())
@@ -191,10 +205,10 @@ class _System:
                     [conditional, *(_dot(g, covariances[a, level]) for a, g in gains.items())]
                 )
             if self.unit.factorised:
-                covariances[level, level] = conditional = self._factorised(level)
-            self._publish(level, means[level], covariances, None if self.unit.factorised else cross, conditional)
+                covariances[level, level], pivots = self._factorised(level)
+            self._publish(level, means[level], covariances, None if self.unit.factorised else cross, pivots)
 
-    def _factorised(self, level: Level) -> Tensor:
+    def _factorised(self, level: Level) -> tuple[Tensor, Tensor]:
         """Mean field has the exact means, and as precisions the diagonal blocks of the exact precision."""
         variable = self.graph[self.unit.names[0]]
         draw = np.arange(variable.size) // math.prod(variable.shape[len(variable.shape) - variable.event_dims :])
@@ -207,11 +221,10 @@ class _System:
             tensor = Tensor(data, tensor.dims)
         return tensor
 
-    def _publish(self, level: Level, mean: Tensor, covariances: Any, cross: Tensor | None, conditional: Tensor) -> None:
+    def _publish(self, level: Level, mean: Tensor, covariances: Any, cross: Tensor | None, pivots: Tensor) -> None:
         def log_q(name: str) -> list[tuple[Tensor, str]]:
-            """By the chain rule over the level's elements, whose deviations are the Cholesky factor's diagonal."""
-            deviations = links.apply(conditional, lambda c: jnp.diagonal(jnp.linalg.cholesky(c), 0, -2, -1), _MATRIX, 1)
-            return [(own_shape(self.graph[name], self._cut(deviations, name).map(log_normal_density)), "")]
+            """By the chain rule over the level's elements."""
+            return [(own_shape(self.graph[name], self._cut(pivots, name).map(safe_log).map(log_normal_density)), "")]
 
         for name in (name for name in self.unit.names if self.graph[name].plates == level):
             belief = {"mean": self._cut(mean, name)}
@@ -226,9 +239,9 @@ class _System:
             self.scope.log_q[name] = lambda name=name: log_q(name)  # type: ignore[misc]
 
 
-def log_normal_density(deviation: Any) -> Any:
+def log_normal_density(log_precision: Any) -> Any:
     """E[log q] of a Normal."""
-    return -jnp.log(deviation) - 0.5 * math.log(2 * math.pi * math.e)
+    return 0.5 * (log_precision - math.log(2 * math.pi * math.e))
 
 
 def own_shape(variable: Any, vector: Tensor) -> Tensor:

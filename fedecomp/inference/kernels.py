@@ -97,7 +97,7 @@ class Kernel:
     def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
         """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
         loop = self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1]
-        key = (stack.light, stack.chunks.shape, *stack.chunks.weights, *static.values())
+        key = (stack.light, stack.chunks.shape, *stack.chunks.weights, *stack.chunks.window, *static.values())
         if key in self._ready:
             return loop(stack, own, total, *common, **static)
         with self._locks.setdefault(key, threading.Lock()):

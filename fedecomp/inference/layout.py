@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from fedecomp.errors import LimitError
 from fedecomp.graph import current
 from fedecomp.inference.network import PARTLY_MISSING, Network
 from fedecomp.inference.nodes import node_weights
+from fedecomp.inference.windows import Windows
 from fedecomp.plan import is_temporal
 
 # All in cells: numbers that a sweep holds at once.
@@ -32,6 +34,13 @@ _FEWEST_LANES = 16
 # Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
 _KALMAN, _SMOOTHER_LANES = 8, (128, 2**21)
 _DENSE_SHARE = 0.1
+# The lengths and margins of windows, in the order in which they are tried. A light job's fit its usual shape.
+_WINDOWS = ((512, 48), (512, 128), (2**12, 2**9), (2**15, 2**12))
+_LIGHT_WINDOWS = ((256, 48), (256, 96))
+# The level at which no sample is cut.
+WHOLE = len(_WINDOWS)
+# In steps of a chain among many: the cost of another shape, and of one step of a chain that runs alone.
+_SHAPE_STEPS, _ALONE, _OUT_OF_CACHE = 2**15, 2.5, 2**16
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,41 @@ class Bucket:
         stacks = min(chunks, workers * -(-chunks // (workers * self.depth)))
         ends = np.arange(1, stacks) * chunks // max(stacks, 1) * self.size
         return np.split(self.samples, ends) if chunks else []
+
+
+class Layout:
+    """The buckets of a data set, whose samples may be the `windows` of another's. `options` go to `plan_buckets`."""
+
+    def __init__(self, network: Network, data: Dataset, windows: Windows | None = None, **options: Any) -> None:
+        self.network, self.data, self.windows, self._options = network, data, windows, options
+        self.buckets = plan_buckets(network, data, **options)
+        self._levels: dict[int, Layout | None] = {}
+
+    def in_windows(self, level: int) -> Layout | None:
+        """With long samples cut, in margins that widen with the level. None where whole samples do as well."""
+        if level not in self._levels:
+            self._levels[level] = self._cut(level)
+        return self._levels[level]
+
+    def _cut(self, level: int) -> Layout | None:
+        plate, light = self.network.divisible, self.buckets[0].light
+        ladder = _LIGHT_WINDOWS if light else _WINDOWS
+        if plate is None or level >= len(ladder) or (light and len(self.data) == 1):
+            return None
+        windows = Windows.of(self.data.lengths[plate], *ladder[level])
+        if not (light or windows.partial.any()):
+            return None
+        data = self.data.cut(windows.owners, windows.starts, windows.lengths) if windows.partial.any() else self.data
+        cut = Layout(self.network, data, windows, **self._options | ({"passes": 1} if light else {}))
+        return cut if light or cut._cost(plate) < self._cost(plate) else None
+
+    def _cost(self, plate: str) -> float:
+        def steps(bucket: Bucket) -> float:
+            length = bucket.lengths[plate]
+            lanes = bucket.size if bucket.size > 1 else _ALONE * (1 + (length > _OUT_OF_CACHE))
+            return _SHAPE_STEPS + bucket.chunks(bucket.samples) * lanes * length
+
+        return sum(map(steps, self.buckets))
 
 
 def _widths(network: Network, dense: bool) -> dict[tuple[str, ...], float]:

@@ -30,6 +30,17 @@ def _lookups(
     return found
 
 
+def _looped(function: Run, axes: Sequence[int | None]) -> Run:
+    """`jax.vmap(function, axes, out_axes=-1)` as a loop."""
+
+    def run(*arrays: Any) -> Any:
+        moving = {i: jnp.moveaxis(arrays[i], axis, 0) for i, axis in enumerate(axes) if axis is not None}
+        results = lax.map(lambda rows: function(*(rows.get(i, x) for i, x in enumerate(arrays))), moving)
+        return jnp.moveaxis(results, 0, -1)
+
+    return run
+
+
 def evaluate(
     link: Link,
     inputs: Mapping[str, Tensor],
@@ -59,10 +70,13 @@ def evaluate(
         return jnp.asarray(compute(lambda **overrides: (run or link.program.run)(link.node, values | overrides, known)))
 
     named = canonical(dim for tensor in tensors for dim in tensor.dims if not is_axis(dim))
+    # LAPACK gets one matrix at a time; see `tensors.matrices`.
+    in_turn = {dim for name, t in (inputs | indices).items() if name in link.matrix_inputs for dim in t.dims}
     mapped = one
     for depth, dim in enumerate(named):
         visible = [[d for d in tensor.dims if d not in named[depth + 1 :]] for tensor in tensors]
-        mapped = jax.vmap(mapped, tuple(v.index(dim) if dim in v else None for v in visible), out_axes=-1)
+        axes = tuple(v.index(dim) if dim in v else None for v in visible)
+        mapped = _looped(mapped, axes) if dim in in_turn else jax.vmap(mapped, axes, out_axes=-1)
     data = mapped(*(tensor.data for tensor in tensors))
     result = Tensor(data, (*dims[len(dims) - (data.ndim - len(named)) :], *named))
     return drop_broadcast(result, droppable)

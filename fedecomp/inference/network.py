@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.graph import Factor, current, lagged
+from fedecomp.graph import Factor, current, is_lagged, lagged
 from fedecomp.inference.energy import Potential, potentials
 from fedecomp.inference.expectations import polynomial_density
 from fedecomp.inference.kernels import parameter_jit
@@ -65,6 +65,17 @@ class Network:
             block.alternating or any(unit.method in ("quadrature", "gradient") for unit in block.units)
             for block in self.blocks.values()
         )
+
+    @cached_property
+    def divisible(self) -> str | None:
+        """The plate to cut `Windows` along, if Q is exact and all variables stand in it and ignore its index."""
+        graph = self.graph
+        if self.iterative or len(graph.plates) != 1 or graph.capacities:
+            return None
+        inside = all(v.plates and not v.counts for v in graph.variables.values() if not v.shared)
+        inputs = {name for factor in graph.factors for link in factor.links for name in link.inputs}
+        chained = any(map(is_lagged, inputs)) and not any(block.point for block in self.blocks.values())
+        return next(iter(graph.plates)) if inside and chained and not any(map(is_plate, inputs)) else None
 
     def density(self, factor: Factor, additive: bool = False) -> Density:
         if not factor.gaussian:

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.errors import NumericalError
-from fedecomp.inference.batches import Batches
+from fedecomp.inference.batches import Batches, by_sample
 from fedecomp.inference.energy import expected_log_density
 from fedecomp.inference.kernels import Kernel, Stack
+from fedecomp.inference.layout import WHOLE
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.inference.sweeps import converge, start, sweep
+from fedecomp.inference.windows import Windows, read_seams
 from fedecomp.tensors import LOG_ZERO, SAMPLE
 
 Reader = Callable[[Network, Scope], Any]
+Receiver = Callable[[int, np.ndarray, np.ndarray, Any], None]
+# From one array of a reader's result for each window of a sample, and their cores, the sample's own.
+Join = Callable[[Sequence[np.ndarray], Sequence[slice]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -56,26 +63,37 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
         if beliefs is None:
             start(network, scope)
         result = sweep(network, scope, mode, closing=True)
-        return None, (~result.exact, result.energy, reader and reader(network, scope))
+        return None, (~result.exact, read_seams(scope), result.energy, reader and reader(network, scope))
 
     return Kernel(run, ["mode"])
 
 
 def _query(network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, sweeps: int) -> Any:
-    """The free energies and the reader's result, on logarithms if scaled probabilities leave their range."""
+    """The seams, free energies and reader's result. If probabilities leave their range: on logarithms, no seams."""
     for mode in ("fast", "safe"):
         beliefs, strayed = None, False
         if network.iterative:
             beliefs, strayed = _converging(network)(stack, tolerance, None, *numbers, sweeps, mode=mode)[1]
-        inexact, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
+        inexact, seams, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
         if not (np.asarray(inexact).any() or np.asarray(strayed).any()):
             break
-    return results
+    return seams if mode == "fast" else None, *results
 
 
-def _rows(tree: Any, count: int) -> Any:
-    """From (chunks, samples, ...) to the first `count` samples."""
-    return jax.tree.map(lambda x: np.asarray(x).reshape(x.shape[0] * x.shape[1], *x.shape[2:])[:count], tree)
+def summed(rows: Sequence[np.ndarray], _: Sequence[slice]) -> np.ndarray:
+    return np.sum(rows, 0)
+
+
+def end_to_end(rows: Sequence[np.ndarray], cores: Sequence[slice]) -> np.ndarray:
+    return np.concatenate([row[core] for row, core in zip(rows, cores, strict=True)])
+
+
+class _Pieces(NamedTuple):
+    """One stack's results for windows that are parts of samples. Without `seams`, they are of no use."""
+
+    windows: np.ndarray
+    seams: np.ndarray | None
+    results: Any
 
 
 def run_query(
@@ -83,29 +101,79 @@ def run_query(
     parameters: Sequence[tuple[Shared, Tables]],
     accuracy: Accuracy,
     reader: Reader | None,
-    receive: Callable[[int, np.ndarray, np.ndarray, Any], None],
+    receive: Receiver,
     during: str = "",
+    join: Join | None = summed,
 ) -> None:
-    """For each stack and each set of parameters, call `receive(which set, samples, free energies, reader's result)`.
+    """Call `receive(which set of parameters, samples, free energies, reader's result)` until all have been covered.
 
-    The reader's arrays have the samples first.
+    The reader's arrays have the samples first. Without `join`, no sample is cut into windows.
     """
-    lengths = np.maximum(batches.data.sample_lengths(), 1)
+    pending, level = dict(enumerate(parameters)), 0 if join else WHOLE
+    while pending:
+        cut, failed = batches.in_windows(level), {}
+        for which, pieces in _one_pass(cut, pending, accuracy, reader, receive, during).items():
+            assert cut.windows is not None and join is not None
+            seams = [(piece.windows, piece.seams) for piece in pieces if piece.seams is not None]
+            if len(seams) == len(pieces) and cut.windows.join_up(seams):
+                _deliver(cut.windows, pieces, join, functools.partial(receive, which))
+            else:
+                failed[which], level = pending[which], level if len(seams) == len(pieces) else WHOLE
+        pending, level = failed, level + 1
+
+
+def _one_pass(
+    batches: Batches,
+    parameters: Mapping[int, Any],
+    accuracy: Accuracy,
+    reader: Reader | None,
+    receive: Receiver,
+    during: str,
+) -> dict[int, list[_Pieces]]:
+    """Whole samples go to `receive`, and the rest is returned."""
+    network, windows, left = batches.network, batches.windows, defaultdict(list)
+    limits = accuracy.tolerance * np.maximum(batches.data.sample_lengths(), 1) if network.iterative else None
 
     def work(worker: int) -> None:
         placed = batches.place(parameters, worker)
         for i in batches.share(worker):
-            stack, samples = batches.stack(i), batches.slots[i][1]
+            stack, members = batches.stack(i), batches.slots[i][1]
             stack = jax.device_put(stack) if len(parameters) > 1 else stack
-            tolerance = batches.cut(accuracy.tolerance * lengths[batches.padded(i)], i)
-            for which, numbers in enumerate(placed):
-                results = _query(batches.network, reader, stack, tolerance, numbers, accuracy.sweeps)
-                energy, read = _rows(results, len(samples))
-                if not is_sound(energy).all():
-                    _explain_failure(batches.network, stack, tolerance, numbers, samples, energy, during)
-                receive(which, samples, energy, read)
+            tolerance = None if limits is None else batches.cut(limits[batches.padded(i)], i)
+            samples, partial = (
+                (members, None) if windows is None else (windows.owners[members], windows.partial[members])
+            )
+            for which, numbers in placed.items():
+                found = _query(network, reader, stack, tolerance, numbers, accuracy.sweeps)
+                rows = samples, *by_sample(found[1:], len(members))
+                sound = is_sound(rows[1]).all()
+                if partial is not None and partial.any():
+                    seams = _rows_at(by_sample(found[0], len(members)), partial) if sound else None
+                    left[which].append(_Pieces(members[partial], seams, _rows_at(rows[1:], partial)))
+                    if partial.all() or not sound:
+                        continue
+                    rows = _rows_at(rows, ~partial)
+                if not sound:
+                    _explain_failure(network, stack, tolerance, numbers, samples, rows[1], during)
+                receive(which, *rows)
 
     batches.in_parallel(work)
+    return left
+
+
+def _rows_at(tree: Any, mask: np.ndarray) -> Any:
+    return tree if mask.all() else jax.tree.map(lambda x: x[mask], tree)
+
+
+def _deliver(windows: Windows, pieces: Sequence[_Pieces], join: Join, receive: Callable[..., None]) -> None:
+    structure = jax.tree.structure(pieces[0].results)
+    rows = {w: row for piece in pieces for w, *row in zip(piece.windows, *jax.tree.leaves(piece.results), strict=True)}
+    for sample, group in itertools.groupby(sorted(rows), windows.owners.__getitem__):
+        members = list(group)
+        energies, *arrays = zip(*(rows.pop(w) for w in members), strict=True)
+        cores = [slice(*windows.cores[:, w]) for w in members]
+        joined = [summed(energies, cores), *(join(array, cores) for array in arrays)]
+        receive(np.array([sample]), *jax.tree.unflatten(structure, [x[None] for x in joined]))
 
 
 def _by_factor(network: Network, scope: Scope) -> Any:
@@ -117,7 +185,7 @@ def _explain_failure(
     network: Network, stack: Stack, tolerance: Any, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
 ) -> None:
     row = int(np.argmin(is_sound(energy)))
-    terms = _rows(_query(network, _by_factor, stack, tolerance, numbers, 1)[1], row + 1)[row]
+    terms = by_sample(_query(network, _by_factor, stack, tolerance, numbers, 1)[2], row + 1)[row]
     factors = [factor for factor in network.densities if not factor.variable.shared]
     # A NaN spreads through Q to every factor, and it most often starts at an observation.
     culprits = [f for f, term in zip(factors, terms, strict=True) if not is_sound(term)] or factors

@@ -24,6 +24,7 @@ from fedecomp.tensors import (
     contract,
     is_plate,
     is_state,
+    lift,
     materialised,
     plate_dim,
     plate_dims,
@@ -34,7 +35,10 @@ LogQ = Callable[[], list[tuple[Tensor, str]]]
 
 
 class Scope:
-    """Reads values, moments and marginals by name. Block updates replace parts of `beliefs` and `log_q`."""
+    """Reads values, moments and marginals by name. Block updates replace parts of `beliefs` and `log_q`.
+
+    They add to `messages` all that passes from step to step of a chain, each with the size that errors are judged by.
+    """
 
     def __init__(self, plan: Plan, shared: Shared, chunk: Chunk | None = None, dtype: Any = np.float64) -> None:
         self.plan, self.graph, self.shared, self.dtype = plan, plan.graph, shared, np.dtype(dtype)
@@ -43,6 +47,7 @@ class Scope:
         self.beliefs = Beliefs({}, {})
         self.log_q: dict[str, LogQ] = {}
         self.moments: dict[str, tuple[Tensor, ...]] = {}
+        self.messages: list[tuple[Tensor, Tensor]] = []
         self.before = shared
         self.constants: dict[Any, Any] = {}
 
@@ -50,7 +55,7 @@ class Scope:
         """A scope whose Q can change without touching this one's."""
         other, beliefs = copy.copy(self), beliefs or self.beliefs
         other.beliefs = Beliefs(dict(beliefs.continuous), dict(beliefs.discrete))
-        other.log_q, other.moments = dict(self.log_q), dict(self.moments)
+        other.log_q, other.moments, other.messages = dict(self.log_q), dict(self.moments), []
         return other
 
     def with_shared(self, shared: Shared) -> Scope:
@@ -176,6 +181,13 @@ class Scope:
     def weights(self, dims: Iterable[str]) -> list[Operand]:
         """How much each element counts when these plates, or the samples, are summed over."""
         return [self.chunk.weights.get(dim) or Ones(dim, self.sizes[dim]) for dim in dims]
+
+    def valid(self, time: str) -> list[Tensor]:
+        """The mask of the steps that are not padding, if any is. A window's margins are valid, but have no weight."""
+        window = self.chunk.window
+        if not window:
+            return [self.chunk.weights[time]] if time in self.chunk.weights else []
+        return [lift(lax.lt, self.value(time), window["length"]).astype(self.dtype)] if "length" in window else []
 
     def outside(self, plates: Iterable[str], inside: Collection[str]) -> list[Operand]:
         """The weights of those `plates` that a variable standing `inside` others has to sum over."""

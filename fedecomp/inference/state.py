@@ -37,14 +37,16 @@ class Chunk:
 
     Attributes:
         present: Where an input that has missing values is known.
-        weights: By dimension: the sample weights, a ragged plate's mask, a bag's counts.
+        weights: By dimension: the sample weights, a ragged plate's mask or a window's core, a bag's counts.
         shape: The length of each plate and of the sample dimension.
+        window: If the samples are `Windows`: their "core", "start", "total" and, if some are padded, "length".
     """
 
     values: dict[str, Tensor]
     present: dict[str, Tensor]
     weights: dict[str, Tensor]
     shape: tuple[tuple[str, int], ...] = field(metadata={"static": True})
+    window: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Beliefs(NamedTuple):

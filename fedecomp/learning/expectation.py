@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.inference.batches import Batches, add_trees
+from fedecomp.inference.batches import Batches, add_trees, by_sample
 from fedecomp.inference.energy import statistic
 from fedecomp.inference.kernels import Kernel
+from fedecomp.inference.layout import WHOLE
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
+from fedecomp.inference.windows import read_seams
 from fedecomp.learning.corpus import Corpus
 from fedecomp.tensors import SAMPLE, Tensor
 
@@ -75,7 +77,12 @@ class _Kernels:
         for term, total in zip(network.counted, statistics, strict=True):
             energy -= (term.table(scope).data.astype(np.float64) * total.data).sum() if term in loose else 0
         totals = Totals(statistics, energy)
-        return totals, (beliefs and carried(network, scope), self._held(scope), ~(exact & result.exact))
+        return totals, (
+            beliefs and carried(network, scope),
+            self._held(scope),
+            read_seams(scope),
+            ~(exact & result.exact),
+        )
 
     def _seed(self, chunk: Chunk, seeds: dict[str, Tensor], shared: Shared, tables: Tables) -> Any:
         """Statistics with the seeded latents held, and the other continuous ones fitted to them."""
@@ -98,8 +105,9 @@ _kernels = functools.lru_cache(maxsize=64)(_Kernels)
 
 @dataclass
 class _Part:
-    """By stack: what Q carries between passes, all of Q if the M-step revisits it, and its last "safe" pass."""
+    """The level of its windows; by stack, what Q carries on, all of Q if the M-step needs it, its last "safe" pass."""
 
+    level: int = 0
     beliefs: dict[int, Beliefs] = field(default_factory=dict)
     held: dict[int, Beliefs] = field(default_factory=dict)
     safe_until: dict[int, int] = field(default_factory=dict)
@@ -123,8 +131,11 @@ class Expectation:
         zeros = [by_term[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in self.network.counted]
         return Totals(zeros, np.zeros(()))
 
-    def _share(self, batches: Batches, part: _Part, worker: int, shared: Shared, tables: Tables) -> Totals:
-        """Stacks are dispatched without waiting. If one turns out to need logarithms, the share is done again."""
+    def _share(self, batches: Batches, part: _Part, worker: int, shared: Shared, tables: Tables) -> Any:
+        """The totals, and the seams of windows; None for those if they need logarithms, and so cannot be checked.
+
+        Stacks are dispatched without waiting. If another turns out to need logarithms, the share is done again.
+        """
         totals, results = batches.place(self._zeros(tables), worker), {}
         for i in batches.share(worker):
             stack = batches.stack(i)
@@ -133,18 +144,27 @@ class Expectation:
             mode = "safe" if part.safe_until.get(i, 0) > self._passes else "fast"
             arguments = part.beliefs.get(i), totals, shared, tables, self.sweeps
             totals, results[i] = self.kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)
-        if inexact := [i for i, (_, _, flags) in results.items() if np.asarray(flags).any()]:
+        slots, windows = batches.slots, batches.windows
+        cut = [i for i in results if windows is not None and windows.partial[slots[i][1]].any()]
+        if inexact := [i for i, (*_, flags) in results.items() if np.asarray(flags).any()]:
+            if set(inexact).intersection(cut):
+                return totals, None
             part.safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
             return self._share(batches, part, worker, shared, tables)
-        part.beliefs.update({i: beliefs for i, (beliefs, _, _) in results.items() if beliefs})
-        part.held.update({i: held for i, (_, held, _) in results.items()})
-        return totals
+        part.beliefs.update({i: beliefs for i, (beliefs, *_) in results.items() if beliefs})
+        part.held.update({i: held for i, (_, held, *_) in results.items()})
+        return totals, [(slots[i][1], by_sample(results[i][2], len(slots[i][1]))) for i in cut]
 
     def run(self, shared: Shared, tables: Tables) -> Totals:
-        def one(batches: Batches, part: _Part) -> Totals:
-            return add_trees(
-                batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
-            )
+        def one(whole: Batches, part: _Part) -> Totals:
+            batches = whole.in_windows(part.level)
+            shares = batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
+            checked = all(found is not None for _, found in shares)
+            seams = [pair for _, found in shares for pair in found or ()]
+            if checked and (not seams or (batches.windows and batches.windows.join_up(seams))):
+                return add_trees([totals for totals, _ in shares])
+            part.level, part.held, part.safe_until = part.level + 1 if checked else WHOLE, {}, {}
+            return one(whole, part)
 
         self._passes += 1
         return self._over_parts(one)
@@ -154,6 +174,7 @@ class Expectation:
         remaining = iter(seeds)
 
         def one(batches: Batches, part: _Part) -> list[Tensor]:
+            part.level = WHOLE
             stacked = [batches.cut(next(remaining), i) for i in range(len(batches.slots))]
             return batches.total(self.kernels.seed, stacked, shared, tables, results=part.held)
 
@@ -161,7 +182,7 @@ class Expectation:
 
     def revisit(self, kernel: Kernel, *common: Any) -> Any:
         """Sum a function of each chunk and its Q, as the last pass left it."""
-        return self._over_parts(lambda batches, part: batches.total(kernel, part.held, *common))
+        return self._over_parts(lambda batches, part: batches.in_windows(part.level).total(kernel, part.held, *common))
 
     def carried(self) -> list[Any]:
         """The arrays that the next pass starts from."""

@@ -12,7 +12,7 @@ from fedecomp.families import NORMAL, Conjugate
 from fedecomp.graph import Graph, Link, Variable, form_of, interacts
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import spread_of
-from fedecomp.tensors import is_plate
+from fedecomp.tensors import few_at_a_time, is_plate
 
 # A spread's pseudo-observations have this share of the data's variance ...
 _SPREAD_SHARE = 1e-2
@@ -103,8 +103,8 @@ def _penalty(scope: Scope, variable: Variable, smoothing: Smoothing) -> Any:
     if support is constraints.simplex or support is constraints.unit_interval:
         return smoothing.count * (jnp.log(value).sum() + (0 if support.event_dim else jnp.log1p(-value).sum()))
     if support is constraints.positive_definite or support is constraints.lower_cholesky:
-        ratio = jnp.linalg.solve(typical, value)
-        return -count * jnp.trace(ratio + jnp.linalg.inv(ratio) - 2 * np.eye(value.shape[-1]), 0, -2, -1).sum()
+        both = (few_at_a_time(jnp.linalg.solve, a, b) for a, b in ((typical, value), (value, typical)))
+        return -count * jnp.trace(sum(both) - 2 * np.eye(value.shape[-1]), 0, -2, -1).sum()
     return 0.0
 
 

@@ -22,7 +22,7 @@ from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.learning.updates import Energy, Objective, Uncertainty, Updated, with_values
-from fedecomp.tensors import is_axis
+from fedecomp.tensors import few_at_a_time, is_axis
 
 # By itemsize, what is added to a Hessian with a unit diagonal. It only shortens steps that the data does not determine.
 _RIDGE = {8: 1e-11, 4: 1e-5}
@@ -157,8 +157,11 @@ class RegressionUpdate:
             basis, hessian, ridge = scale[:, None] * eye, scale[:, None] * products * scale[..., None], self.ridge
         else:
             hessian, ridge = basis.mT @ products, _SECOND_RIDGE
-        root = jnp.linalg.cholesky(hessian + ridge * eye)
-        better = lax.linalg.triangular_solve(root, basis, lower=True, transpose_a=True)
+
+        def whitened(hessian: Any, basis: Any) -> Any:
+            return lax.linalg.triangular_solve(jnp.linalg.cholesky(hessian), basis, lower=True, transpose_a=True)
+
+        better = few_at_a_time(whitened, hessian + ridge * eye, basis)
         return jnp.where(jnp.isfinite(better).all((1, 2), keepdims=True), better, 0)
 
     def _apply(self, shared: Shared, gradient: Any, basis: Any) -> Updated:

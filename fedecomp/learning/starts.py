@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.graph import Variable, interacts
+from fedecomp.inference.batches import Batches
+from fedecomp.inference.layout import Layout
 from fedecomp.inference.network import Tables
 from fedecomp.inference.state import Shared
+from fedecomp.inference.windows import Windows
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.expectation import Expectation
 from fedecomp.learning.maximisation import Maximiser
@@ -21,6 +24,7 @@ from fedecomp.plan import Plan
 
 _ELEMENTS = 20_000
 _SAMPLES_PER_STATE = 40
+_EXCERPT, _EXCERPTS_PER_STATE = 256, 8
 _ROUNDS = 2
 _REAL_NOISE = 0.3
 _SHUFFLE = 0.1
@@ -29,7 +33,27 @@ _SHUFFLE = 0.1
 def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
     states = max((v.states for v in corpus.network.graph.variables.values() if v.role == "latent"), default=0)
     count = min(max(int(_ELEMENTS / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1), corpus.count)
-    return Corpus.in_memory(corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False))), Team())
+    parts = corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False)))
+    plate = corpus.network.divisible
+    if plate and any(part.data.lengths[plate][part.samples].max() > _EXCERPT for part in parts):
+        parts = _excerpts(parts, plate, _EXCERPTS_PER_STATE * states, rng)
+    return Corpus.in_memory(parts, Team())
+
+
+def _excerpts(parts: Sequence[Batches], plate: str, least: int, rng: np.random.Generator) -> list[Batches]:
+    """Random stretches of the samples. The choice does not depend on how the samples are divided into parts."""
+    windows = Windows.of(np.concatenate([part.data.lengths[plate][part.samples] for part in parts]), _EXCERPT, 0)
+    count = min(max(int(_ELEMENTS / windows.lengths.mean()), least), len(windows.owners))
+    chosen, found, first = np.sort(rng.choice(len(windows.owners), count, replace=False)), [], 0
+    for part in parts:
+        mine = chosen[(first <= windows.owners[chosen]) & (windows.owners[chosen] < first + len(part.samples))]
+        samples, first = part.samples[windows.owners[mine] - first], first + len(part.samples)
+        if len(mine):
+            data = part.data.cut(samples, windows.starts[mine], windows.lengths[mine])
+            found.append(
+                Batches(Layout(part.network, data), None if part.weights is None else part.weights[samples], True)
+            )
+    return found
 
 
 def _multiplies_data(plan: Plan, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Arrays with named dimensions, and their contraction."""
 
 from fedecomp.tensors.contraction import Index, Ones, Operand, contract, gather
+from fedecomp.tensors.matrices import few_at_a_time, inverse_logdet, invert
 from fedecomp.tensors.named import (
     SAMPLE,
     Tensor,
@@ -18,7 +19,6 @@ from fedecomp.tensors.named import (
 from fedecomp.tensors.numerics import (
     LOG_ZERO,
     digamma,
-    inverse_logdet,
     log_above,
     log_gamma,
     materialised,
@@ -38,8 +38,10 @@ __all__ = [
     "canonical",
     "contract",
     "digamma",
+    "few_at_a_time",
     "gather",
     "inverse_logdet",
+    "invert",
     "is_axis",
     "is_plate",
     "is_state",

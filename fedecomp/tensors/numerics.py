@@ -112,11 +112,3 @@ materialised.defjvps(lambda tangent, *_: tangent)
 def reciprocal(x: Any) -> Any:
     """1 / x, and 0 at 0: an impossible state has no weight."""
     return lax.select(lax.eq(x, x.dtype.type(0)), x, lax.div(x.dtype.type(1), x))
-
-
-def inverse_logdet(matrix: Any) -> tuple[Any, Any]:
-    """The inverse and log determinant of positive definite matrices (..., d, d), whatever each row's units."""
-    root = jnp.linalg.cholesky(matrix)
-    eye = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    half = lax.linalg.triangular_solve(root, eye, left_side=True, lower=True)
-    return half.mT @ half, 2 * jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)

@@ -16,7 +16,7 @@ from jax import lax
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.graph import Graph
 from fedecomp.inference.scope import Scope
-from fedecomp.tensors import SAMPLE, Operand, Tensor, is_plate, lift, plate_dim
+from fedecomp.tensors import SAMPLE, Operand, Tensor, add, is_plate, lift, plate_dim
 
 MAX_COLUMNS = 2**22
 
@@ -67,11 +67,13 @@ def pooling(scope: Scope, axes: Iterable[Axis], sizes: Mapping[str, int]) -> lis
     matrices: list[Operand] = []
     for axis in (axis for axis in axes if axis.pooled):
         size, mask = (scope.sizes if is_plate(axis.dim) else sizes)[axis.dim], scope.chunk.weights.get(axis.dim)
-        length = Tensor(np.int64(size)) if mask is None else mask.astype(np.int64).sum([axis.dim])
-        positions, runs = (
-            Tensor(np.arange(size) * axis.size, (axis.dim,)),
-            Tensor(np.arange(axis.size), (axis.result_dim,)),
-        )
+        start, length = Tensor(np.int64(0)), Tensor(np.int64(size))
+        if mask is not None and scope.chunk.window:
+            start, length = scope.chunk.window["start"], scope.chunk.window["total"]
+        elif mask is not None:
+            length = mask.astype(np.int64).sum([axis.dim])
+        positions = add([Tensor(np.arange(size), (axis.dim,)), start]).scale(axis.size)
+        runs = Tensor(np.arange(axis.size), (axis.result_dim,))
         matrices.append(
             lift(lambda t, n, run: t // jnp.maximum(n, 1) == run, positions, length, runs).astype(scope.dtype)
         )
