@@ -172,7 +172,8 @@ class Values:
         """Stretches along the only plate of these samples, each as a sample of its own."""
         other = copy.copy(self)
         other.store = self.store.cut(rows, self.order[0], starts, lengths)
-        other.lengths, other.elements = [lengths], lengths
+        other.elements = int(lengths[0]) if (lengths == lengths[0]).all() else lengths
+        other.lengths = [other.elements]
         return other
 
     def sample_lengths(self) -> Length:
@@ -213,11 +214,12 @@ class Values:
     def _lay_out(self, elements: np.ndarray, rows: Rows, padded: tuple[int, ...], dtype: type) -> np.ndarray:
         """(elements, *own axes) as (*own axes, *padded plates, samples); a view if there is no padding."""
         shape, own = self.spec.shape, len(self.spec.shape)
-        if len(elements) == len(rows) * math.prod(padded):
+        if isinstance(self.elements, int) and tuple(self.lengths) == padded:
             rectangular: np.ndarray = elements.reshape(len(rows), *padded, *shape).astype(dtype, copy=False)
             return rectangular.transpose(*range(len(padded) + 1, rectangular.ndim), *range(1, len(padded) + 1), 0)
         out: np.ndarray = np.empty((*shape, *padded, len(rows)), dtype)
-        out[...] = False if dtype is bool else self.fill.reshape(shape + (1,) * (out.ndim - own))
+        if len(elements) < len(rows) * math.prod(padded):
+            out[...] = False if dtype is bool else self.fill.reshape(shape + (1,) * (out.ndim - own))
         view = out.transpose(-1, *range(own, out.ndim - 1), *range(own))
         if isinstance(self.elements, int):
             view[:, *map(slice, self.lengths)] = elements.reshape(len(rows), *self.lengths, *shape)

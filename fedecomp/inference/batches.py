@@ -45,6 +45,7 @@ class Batches:
         workers = max(len(self.devices), _CORES if on_cpu else 1)
         self.slots = [(bucket, samples) for bucket in self.buckets for samples in bucket.deal(workers)]
         self.workers = min(len(self.slots), workers)
+        self._owners = _balanced([b.chunks(s) * b.size * math.prod(b.lengths.values()) for b, s in self.slots], self.workers)
         self._kept: dict[int, Stack] = {}
         self._room = _KEPT_BYTES["cpu" if on_cpu else "other"] * keep
         self._stop = threading.Event()
@@ -78,18 +79,16 @@ class Batches:
         plain = len(samples), lengths.sum()
         return (*plain, *plain) if weights is None else (*plain, weights.sum(), weights @ lengths)
 
-    def place(self, tree: Any, i: int) -> Any:
-        """Put arrays on the device of stack or worker i."""
-        return (
-            tree if len(self.devices) == 1 else jax.device_put(tree, self.devices[i % self.workers % len(self.devices)])
-        )
+    def place(self, tree: Any, worker: int) -> Any:
+        """Put arrays on a worker's device."""
+        return tree if len(self.devices) == 1 else jax.device_put(tree, self.devices[worker % len(self.devices)])
 
     def stack(self, i: int) -> Stack:
         if i in self._kept:
             return self._kept[i]
         (bucket, samples), whole = self.slots[i], self.on_host(i)
         chunks = replace(self.cut(whole, i), shape=(*whole.shape[:-1], (SAMPLE, bucket.size)))
-        stack = self.place(Stack(chunks, np.int32(bucket.chunks(samples)), bucket.light), i)
+        stack = self.place(Stack(chunks, np.int32(bucket.chunks(samples)), bucket.light), self._owners[i])
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(stack))
         if size <= self._room:
             self._room -= size
@@ -159,7 +158,7 @@ class Batches:
 
     def share(self, worker: int) -> Any:
         """The stacks of one worker, until another worker fails or the user interrupts."""
-        return (i for i in range(worker, len(self.slots), self.workers) if not self._stop.is_set())
+        return (i for i, owner in enumerate(self._owners) if owner == worker and not self._stop.is_set())
 
     def in_parallel(self, work: Callable[[int], Result]) -> list[Result]:
         """Call `work(worker)` for every worker."""
@@ -193,6 +192,15 @@ class Batches:
             return total
 
         return add_trees(self.in_parallel(work))
+
+
+def _balanced(costs: Sequence[int], workers: int) -> list[int]:
+    """A worker for each job: from the largest down, the one that has least so far."""
+    loads, owners = [0] * workers, [0] * len(costs)
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += max(costs[job], 1)
+    return owners
 
 
 def by_sample(tree: Any, count: int) -> Any:

@@ -23,6 +23,7 @@ from fedecomp.plan import Step
 from fedecomp.tensors import (
     Tensor,
     add,
+    add_nested,
     canonical,
     contract,
     is_state,
@@ -79,12 +80,8 @@ class Elimination:
         self, bucket: Sequence[Potential], plates: tuple[str, ...], masks: Sequence[Tensor] = ()
     ) -> list[tuple[Tensor, Potential]]:
         """The bucket as probabilities of at most 1, each with its potential. What was divided out is sent on."""
-        groups: list[list[Tensor]] = []
-        for log in sorted((log_of(p) for p in bucket if p.scaled is None), key=lambda t: -t.data.size):
-            host = next((group for group in groups if set(log.dims) <= set(group[0].dims)), None)
-            groups.append([log]) if host is None else host.append(log)
         found = [(potential.scaled, potential) for potential in bucket if potential.scaled is not None]
-        for log in (add(group).map(materialised) for group in groups):
+        for log in (t.map(materialised) for t in add_nested(log_of(p) for p in bucket if p.scaled is None)):
             top = log.max(dim for dim in log.dims if is_state(dim) and self.scope.graph[dim].plates == plates)
             self.send(multiply([top, *masks]), plates)
             shifted = lift(jnp.subtract, log, top)
@@ -205,7 +202,7 @@ class _Chain:
 
         def log_q() -> list[tuple[Tensor, str]]:
             """q(next | previous) = transition * emission * beta(next) / (total * beta(previous))."""
-            log_beta = beta.map(safe_log)
+            log_beta = beta.map(safe_log).map(materialised)
             present = add([*(log_of(p) for _, p in unary), log_beta, log_z.scale(-1)])
             return [(present, ""), (earlier(log_beta).scale(-1), "rest"), *((log_of(p), "rest") for _, p in pairs)]
 

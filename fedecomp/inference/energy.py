@@ -11,7 +11,7 @@ from fedecomp.graph import Factor, Variable, is_lagged
 from fedecomp.inference.monomials import Density, Term
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import settle_lag
-from fedecomp.tensors import SAMPLE, Index, Ones, Operand, Tensor, add, gather, is_state, multiply, plate_dims
+from fedecomp.tensors import SAMPLE, Index, Ones, Operand, Tensor, add, add_nested, gather, is_state, multiply, plate_dims
 
 
 def batch_ones(factor: Factor) -> list[Operand]:
@@ -44,11 +44,11 @@ def expected_log_q(
     scope: Scope, variable: Variable, step: str = "", keep: Collection[str] = (SAMPLE,), extra: Sequence[Operand] = ()
 ) -> Tensor:
     """E[log q] of one variable, over one step of its chain or ("") over all."""
-    results = [Tensor(np.zeros((), scope.dtype))]
-    for tensor, holds in scope.log_q[variable.name]():
-        if not step or not holds or step == holds:
-            weights = [*scope.step_mask(variable, step or holds), *scope.outside(variable.plates, ())]
-            results.append(scope.expect([tensor.astype(scope.dtype), *weights, *extra], keep))
+    results, summands = [Tensor(np.zeros((), scope.dtype))], scope.log_q[variable.name]()
+    for holds in dict.fromkeys(holds for _, holds in summands if not step or not holds or step == holds):
+        weights = [*scope.step_mask(variable, step or holds), *scope.outside(variable.plates, ())]
+        tensors = add_nested(tensor.astype(scope.dtype) for tensor, own in summands if own == holds)
+        results += [scope.expect([tensor, *weights, *extra], keep) for tensor in tensors]
     return add(results)
 
 

@@ -17,6 +17,7 @@ from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.plan import Plan, settle_lag
 from fedecomp.tensors import (
     SAMPLE,
+    First,
     Index,
     Ones,
     Operand,
@@ -197,7 +198,8 @@ class Scope:
         if not step:
             return []
         is_first = np.arange(self.sizes[variable.time]) == 0
-        return [Tensor((is_first == (step == "first")).astype(self.dtype), (variable.time,))]
+        mask = (is_first == (step == "first")).astype(self.dtype)
+        return [(First if step == "first" else Tensor)(mask, (variable.time,))]
 
     def known_mask(self, factor: Factor) -> list[Tensor]:
         """Switches a childless observed variable off where it is missing."""

@@ -1,11 +1,12 @@
 """Arrays with named dimensions, and their contraction."""
 
-from fedecomp.tensors.contraction import Index, Ones, Operand, contract, gather
+from fedecomp.tensors.contraction import First, Index, Ones, Operand, contract, gather
 from fedecomp.tensors.matrices import few_at_a_time, inverse_logdet, invert
 from fedecomp.tensors.named import (
     SAMPLE,
     Tensor,
     add,
+    add_nested,
     canonical,
     is_axis,
     is_plate,
@@ -30,11 +31,13 @@ from fedecomp.tensors.sharing import sharing
 __all__ = [
     "LOG_ZERO",
     "SAMPLE",
+    "First",
     "Index",
     "Ones",
     "Operand",
     "Tensor",
     "add",
+    "add_nested",
     "canonical",
     "contract",
     "digamma",

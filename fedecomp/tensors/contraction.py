@@ -19,6 +19,8 @@ from fedecomp.tensors.sharing import once
 
 # Up to this many cells, a matrix product with one-hot rows beats a gather or a scatter.
 _ONE_HOT_CELLS = 64
+# From this many cells, a product is summed in up to this many stretches.
+_FOLDED_CELLS, _STRETCHES = 2**14, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +45,18 @@ class Ones:
     size: int
 
 
+class First(Tensor):
+    """A mask that is 1 at the start of its only dimension and else 0. Where that is summed over, it is a slice."""
+
+
 Operand = Tensor | Index | Ones
 
 
 def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
     """Multiply the operands and sum out every dimension that is not in `keep`."""
     operands = list(operands)
+    for dim in {o.dims[0] for o in operands if isinstance(o, First)}.difference(keep):
+        operands = _at_first(operands, dim)
     tensors = [o for o in operands if isinstance(o, Tensor)]
     dtype = min((t.data.dtype for t in tensors), key=lambda d: d.itemsize, default=np.dtype(np.float64))
     indices = [o for o in operands if isinstance(o, Index)]
@@ -64,6 +72,7 @@ def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
     tensors = [gather(t, codes) for t in tensors] or [Tensor(jnp.ones((), dtype))]
     scattered = {i.dim: i.size for i in indices if i.dim in wanted}
     positions = sizes_of(codes[d] for d in scattered)
+    tensors = [_as_rows(tensor, positions) for tensor in tensors]
 
     absent = {o.dim: o.size for o in operands if isinstance(o, Ones) and o.dim not in sizes_of(tensors) | positions}
     result = _reduce(tensors, wanted | set(positions))
@@ -74,6 +83,17 @@ def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
     if len(sizes) > len(result.dims):
         result = result.expand({d: sizes[d] for d in canonical(sizes)})
     return result.rename(restore)
+
+
+def _at_first(operands: list[Operand], dim: str) -> list[Operand]:
+    def sliced(operand: Operand) -> Operand:
+        if isinstance(operand, Index) and isinstance(operand.codes, Tensor):
+            return Index(operand.dim, operand.size, operand.codes.at(dim, 0))
+        return operand.at(dim, 0) if isinstance(operand, Tensor) else operand
+
+    if any(isinstance(o, Index) and o.codes == dim for o in operands):
+        return operands
+    return [sliced(o) for o in operands if not (isinstance(o, Ones) and o.dim == dim)]
 
 
 def _coordinates(codes: Mapping[str, Tensor], along: Collection[str]) -> tuple[dict[str, int], dict[str, Tensor]]:
@@ -94,6 +114,14 @@ def gather(tensor: Tensor, codes: Mapping[str, Tensor]) -> Tensor:
     table = jnp.asarray(tensor.array([*indices, *rest]))
     rows = table.at[tuple(i.data for i in indices.values())].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return Tensor(rows, (*positions, *rest))
+
+
+def _as_rows(tensor: Tensor, positions: Collection[str]) -> Tensor:
+    """A small tensor that is about to be spread over scattered rows, laid out like them."""
+    dims = tuple(sorted(tensor.dims, key=lambda dim: dim not in positions))
+    if dims == tensor.dims or set(positions) <= set(dims):
+        return tensor
+    return Tensor(materialised(tensor.array(dims)), dims)
 
 
 def _scatter(tensor: Tensor, codes: Mapping[str, Tensor], sizes: Mapping[str, int], keep: Collection[str]) -> Tensor:
@@ -166,18 +194,35 @@ def _summed_product(a: Tensor, b: Tensor, summed: Sequence[str]) -> Tensor:
         (dim,) = summed
         return add(multiply([a.at(dim, i), b.at(dim, i)]) for i in range(a.sizes[dim])).map(materialised)
 
+    def folded(a: Tensor, b: Tensor) -> Tensor:
+        """XLA reduces a product slowly. Adding a few stretches of it in one vectorised loop leaves little to reduce."""
+        dim = summed[0]
+        size = a.sizes[dim]
+        step = size // max(parts for parts in range(1, _STRETCHES + 1) if size % parts == 0)
+        stretches = (multiply(t.between(dim, i, i + step) for t in (a, b)) for i in range(0, size, step))
+        # A selection is the one step that XLA does not take into the reduction.
+        return add(stretches).map(lambda x: jnp.where(x == 0, 0, x)).sum(summed)
+
     def by_row(a: Tensor, b: Tensor) -> Tensor:
         rows = [plain(a, b.at(own[0], i)) for i in range(b.sizes[own[0]])]
         return Tensor(jnp.stack([row.data for row in rows]), (*own, *rows[0].dims))
 
     if len(summed) == 1 and a.sizes[summed[0]] <= UNROLLED:
         return either(by_summand, plain, a, b)
-    return by_row(a, b) if summed and len(own) == 1 and b.sizes[own[0]] <= UNROLLED else plain(a, b)
+    if summed and len(own) == 1 and b.sizes[own[0]] <= UNROLLED:
+        return by_row(a, b)
+    return either(folded, plain, a, b) if summed and a.data.size >= _FOLDED_CELLS else plain(a, b)
 
 
 def _suits_dot(a: Tensor, b: Tensor, batch: Sequence[str], summed: Sequence[str]) -> bool:
-    """A batch of small products is faster as one vectorised loop, unless the batch already leads the layout."""
-    if math.prod(a.sizes[d] for d in batch) == 1 or a.dims[: len(batch)] == tuple(batch):
-        return True
+    """A batch of small products is faster as one vectorised loop, unless the batch already leads the layout.
+
+    So is a product with a vector that sums over the middle of the layout, which a matrix product would transpose.
+    """
     rows, columns = (math.prod(size for d, size in s.sizes.items() if d not in t.dims) for s, t in ((a, b), (b, a)))
+    if math.prod(a.sizes[d] for d in batch) == 1:
+        long = [d for d in a.dims if a.sizes[d] > 1]
+        return columns > 1 or long[0] in summed or long[-1] in summed
+    if a.dims[: len(batch)] == tuple(batch):
+        return True
     return min(rows, columns) >= 4 and math.prod(a.sizes[d] for d in summed) >= 8

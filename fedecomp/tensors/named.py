@@ -117,6 +117,9 @@ class Tensor:
         take = lax.index_in_dim if isinstance(index, int) else lax.dynamic_index_in_dim
         return Tensor(take(self.data, index, self.dims.index(dim), False), tuple(d for d in self.dims if d != dim))
 
+    def between(self, dim: str, start: int, end: int) -> Tensor:
+        return Tensor(lax.slice_in_dim(self.data, start, end, axis=self.dims.index(dim)), self.dims)
+
     def previous(self, dim: str) -> Tensor:
         """Element t holds element t - 1. The first keeps its own value, which is valid and gets no weight."""
         if dim not in self.dims:
@@ -166,6 +169,15 @@ def _fold(operation: Callable[[Any, Any], Any], tensors: Iterable[Tensor]) -> Te
 
 def add(tensors: Iterable[Tensor]) -> Tensor:
     return _fold(lax.add, tensors)
+
+
+def add_nested(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Fewer tensors with the same sum: each is added to a larger one that has all its dimensions, if there is one."""
+    groups: list[list[Tensor]] = []
+    for tensor in sorted(tensors, key=lambda t: -t.data.size):
+        host = next((group for group in groups if set(tensor.dims) <= set(group[0].dims)), None)
+        groups.append([tensor]) if host is None else host.append(tensor)
+    return list(map(add, groups))
 
 
 def multiply(tensors: Iterable[Tensor]) -> Tensor:

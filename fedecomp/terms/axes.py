@@ -81,13 +81,11 @@ def pooling(scope: Scope, axes: Iterable[Axis], sizes: Mapping[str, int]) -> lis
 
 
 def as_columns(scope: Scope, tensor: Tensor, axes: Sequence[Axis]) -> Any:
-    """(samples, columns). A plate that is kept whole loses its padding."""
-    sizes = {SAMPLE: scope.sizes[SAMPLE]} | {
-        axis.result_dim: tensor.sizes.get(axis.result_dim, axis.size) for axis in axes
-    }
-    data = tensor.expand(sizes).data
-    margins = [(0, 0, 0), *((0, axis.size - sizes[axis.result_dim], 0) for axis in axes)]
-    return lax.pad(data, data.dtype.type(0), margins).reshape(len(data), -1)
+    """(columns, samples). A plate that is kept whole loses its padding."""
+    sizes = {axis.result_dim: tensor.sizes.get(axis.result_dim, axis.size) for axis in axes}
+    data = tensor.expand(sizes | {SAMPLE: scope.sizes[SAMPLE]}).data
+    margins = [*((0, axis.size - sizes[axis.result_dim], 0) for axis in axes), (0, 0, 0)]
+    return lax.pad(data, data.dtype.type(0), margins).reshape(-1, scope.sizes[SAMPLE])
 
 
 def cells(sizes: Sequence[tuple[str, int]]) -> Iterator[dict[str, int]]:

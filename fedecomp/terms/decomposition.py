@@ -11,10 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fedecomp.graph import is_lagged
+from fedecomp.inference.discrete import log_of
 from fedecomp.inference.energy import expected_log_density, expected_log_q
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
-from fedecomp.tensors import SAMPLE, Tensor, is_plate, is_state
+from fedecomp.tensors import SAMPLE, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
 from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
 from fedecomp.terms.columns import Column
 from fedecomp.terms.granularity import Split
@@ -58,7 +60,7 @@ class Decomposition:
         parts = [
             sum(as_columns(scope, _term(network, scope, s), s.axes) for s in group) for group in self.groups.values()
         ]
-        return jnp.concatenate(parts, 1)
+        return materialised(jnp.concatenate(parts)).T
 
 
 def _term(network: Network, scope: Scope, split: Split) -> Tensor:
@@ -73,6 +75,13 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
             else Tensor(jnp.zeros((), scope.dtype))
         )
     density = network.densities[factor]
+    # The sweep may have summed the terms for every state and element already.
+    known = scope.constants.get(density, ())
+    by_element = known and all(potential.plates == factor.variable.plates for potential in known)
+    by_element = by_element and not any(map(is_lagged, scope.graph.states(factor.scope)))
+    if by_element and len(density.terms) > 1 and not any(is_axis(axis.dim) for axis in split.axes):
+        weights = scope.outside(factor.variable.plates, ())
+        return add(scope.expect([log, *weights, *runs], keep) for log in add_nested(map(log_of, known))).scale(-1)
     if density.summands and any(map(is_state, keep)):
         density = network.density(factor)
     return expected_log_density(scope, density.terms, keep, extra=runs).scale(-1)

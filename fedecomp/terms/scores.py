@@ -115,7 +115,7 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
 
         def energy(step: Any) -> Any:
             held = network.held(at(step), shared, chunk, beliefs)
-            return as_columns(held, expected_log_density(held, direct, kept, extra=pooling(held, axes, {})), axes)[0]
+            return as_columns(held, expected_log_density(held, direct, kept, extra=pooling(held, axes, {})), axes)[:, 0]
 
         return jax.jacrev(energy)(zero)
 
