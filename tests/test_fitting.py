@@ -7,12 +7,14 @@ from checks import assert_same_params, fit, simplex
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Categorical, Normal, constraints
 from oracles import forward_gaussian
+from scipy import sparse
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.api import decompose_all, free_energy_all
+from fedecomp.learning.em import Trainer
 
 HMM, MIXTURE = CASES["gaussian_hmm"], CASES["gaussian_mixture"]
 FORWARD = np.eye(3, dtype=bool) | np.eye(3, k=1, dtype=bool)
@@ -142,3 +144,29 @@ def test_variational_bayes_prefers_the_true_number_of_components():
     X = CASES["bayesian_gaussian_mixture"].train
     few, right, many = (fit(models.bayesian_gaussian_mixture(k), X).history[-1] for k in (2, 3, 5))
     assert right < min(few, many)
+
+
+@pytest.mark.parametrize("model", [models.plsa, models.lda])
+def test_the_start_finds_the_topics_of_short_documents_over_many_words(model):
+    """Two documents of one topic share a word or two, so clustering them as they are would be guesswork."""
+    rng, topics = np.random.default_rng(0), np.arange(600) % 6
+    words = np.where(rng.random((600, 30)) < 0.7, topics[:, None], rng.integers(6, size=(600, 30))) * 400
+    cells = np.arange(600).repeat(30), (words + rng.integers(400, size=words.shape)).ravel()
+    counts = sparse.coo_array((np.ones(words.size), cells), (600, 2400)).tocsr()
+    shares = fit(model(6), counts, max_iter=2, tol=0).params["words"].reshape(6, 6, 400).sum(-1)
+    assert sorted(shares.argmax(1)) == list(range(6)) and shares.max(1).min() > 0.6
+
+
+def test_groups_that_are_fitted_side_by_side_stop_at_an_error(monkeypatch):
+    X, steps, step = np.random.default_rng(0).normal(size=(240, 2)), [], Trainer._step
+
+    def failing(*arguments):
+        steps.append(None)
+        if len(steps) == 60:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    monkeypatch.setattr(Trainer, "_step", failing)
+    with pytest.raises(KeyboardInterrupt):
+        models.gaussian_mixture(2).fit_groups(X, np.arange(240).reshape(12, 20), max_iter=50, tol=0)
+    assert len(steps) < 300

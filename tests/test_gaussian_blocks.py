@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checks import assert_same_params, assert_terms, covariances, fit, simplex
 from numpy.testing import assert_allclose
-from numpyro.distributions import MultivariateNormal, Normal, constraints
+from numpyro.distributions import Categorical, MultivariateNormal, Normal, constraints
 from oracles import Tables, condition, forward, linear_gaussian, log_marginal
 from scipy import linalg, stats
 from scipy.special import logsumexp, softmax
@@ -207,3 +207,27 @@ def test_a_gaussian_fitted_to_partly_missing_vectors_is_the_maximum_of_its_likel
     params = fit(models.gaussian_mixture(1, "full"), X, smoothing=0, max_iter=500, tol=0).params
     assert_allclose(params["mean"][0], [X[:, 0].mean(), slope * X[:, 0].mean() + offset], rtol=1e-6)
     assert_allclose(params["covariance"][0], variance * np.outer([1, slope], [1, slope]) + np.diag([0, residual]), 1e-6)
+
+
+@fd.model(data={"x": "time"}, q=fd.mean_field(fd.chain("z", "h")))
+def delayed():
+    transition, level = fd.param("transition", (2, 2), constraints.simplex), fd.param("level", (2,))
+    spread = fd.param("spread", (2,), constraints.positive)
+    with fd.plate("time"):
+        fd.latent("z", Categorical(np.array([0.3, 0.7])), then=lambda last: Categorical(transition[last.z]))
+        h = fd.latent("h", Normal(0.5, 2.0), then=lambda last: Normal(level[last.z], spread[last.z]))
+        fd.observe("x", Normal(h, 1.0))
+
+
+def test_a_gaussian_that_is_conditioned_only_on_the_step_before():
+    params = {"transition": np.array([[0.8, 0.2], [0.4, 0.6]]), "level": [-1.0, 2.0], "spread": np.array([0.5, 1.5])}
+    X, fitted = [x[:, 0] for x in SEQUENCES], delayed().with_params(params)
+
+    def exact(x):
+        later = stats.norm.logpdf(x[1:, None], params["level"], np.hypot(params["spread"], 1))
+        chain = forward([0.3, 0.7], params["transition"], np.vstack([later, np.zeros(2)]))
+        return chain - stats.norm.logpdf(x[0], 0.5, np.hypot(2, 1))
+
+    assert_allclose(fitted.free_energy(X), list(map(exact, X)))
+    assert_allclose(fitted.decompose(X, "configuration").values.sum(1), list(map(exact, X)))
+    assert fit(delayed(), X, max_iter=20, tol=0).n_iter == 20

@@ -107,7 +107,7 @@ def _streamed(
 def read_corpora(
     declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options
 ) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    """One corpus for each group. They are made one at a time, so that only one keeps its chunks."""
+    """One corpus for each group. They are made on demand, so that only those in use keep their chunks."""
     team = Team.of(options.distributed)
     if not isinstance(X, Stream):
         schema, survey, corpora = _in_memory(declaration, X, groups, options, team)

@@ -194,7 +194,7 @@ class Ragged(Store):
         return sample.dense(range(1))[0] if isinstance(sample, Compressed) else sample
 
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        arrays = list(map(self.sample, rows))
+        arrays: list[Any] = list(map(self.sample, rows))
         if order != tuple(sorted(order)):
             arrays = [array.transpose(order) for array in arrays]
         return np.concatenate(arrays or [[]], axis=None, dtype=self.dtype, casting="unsafe")

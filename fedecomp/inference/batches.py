@@ -45,7 +45,9 @@ class Batches:
         workers = max(len(self.devices), _CORES if on_cpu else 1)
         self.slots = [(bucket, samples) for bucket in self.buckets for samples in bucket.deal(workers)]
         self.workers = min(len(self.slots), workers)
-        self._owners = _balanced([b.chunks(s) * b.size * math.prod(b.lengths.values()) for b, s in self.slots], self.workers)
+        self._owners = _balanced(
+            [b.chunks(s) * b.size * math.prod(b.lengths.values()) for b, s in self.slots], self.workers
+        )
         self._kept: dict[int, Stack] = {}
         self._room = _KEPT_BYTES["cpu" if on_cpu else "other"] * keep
         self._stop = threading.Event()

@@ -11,7 +11,19 @@ from fedecomp.graph import Factor, Variable, is_lagged
 from fedecomp.inference.monomials import Density, Term
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import settle_lag
-from fedecomp.tensors import SAMPLE, Index, Ones, Operand, Tensor, add, add_nested, gather, is_state, multiply, plate_dims
+from fedecomp.tensors import (
+    SAMPLE,
+    Index,
+    Ones,
+    Operand,
+    Tensor,
+    add,
+    add_nested,
+    gather,
+    is_state,
+    multiply,
+    plate_dims,
+)
 
 
 def batch_ones(factor: Factor) -> list[Operand]:
@@ -93,6 +105,23 @@ def to_previous_step(scope: Scope, tensor: Tensor, variable: Variable) -> Tensor
     return multiply([tensor, *scope.valid(variable.time)]).following(variable.time)
 
 
+def without_lag(scope: Scope, log: Tensor, factor: Factor | None = None) -> list[Tensor]:
+    """A log potential whose states are all from the step before, as one on that step and what the first step adds.
+
+    The first has no step before it, so there all states give the same. Any other potential is left as it is.
+    """
+    moved = settle_lag(scope.graph, list(filter(is_state, log.dims)))
+    if not moved:
+        return [log]
+    variable = scope.graph[next(iter(moved))]
+    earlier = to_previous_step(scope, multiply([log, *scope.step_mask(variable, "rest")]), variable).rename(moved)
+    for name in moved:
+        log = log.at(name, 0)
+    if factor and factor.step == "rest" and factor.variable.time == variable.time:
+        return [earlier]
+    return [earlier, multiply([log, *scope.step_mask(variable, "first")])]
+
+
 def potentials(
     scope: Scope, density: Density, free: Collection[str], temporal: Collection[str], constants: bool
 ) -> list[Potential]:
@@ -118,9 +147,8 @@ def potentials(
         masks = scope.known_mask(factor) if pair else scope.masks(factor)
         weights = [*masks, *scope.outside(factor.variable.plates, plates), *batch_ones(factor)]
         log = scope.expect([*tensors, *weights], (*states, *plate_dims(plates)), free)
-        if moved:
-            log = to_previous_step(scope, log, factor.variable).rename(moved)
-        found.append(Potential(log, plates, None if weights or moved else _looked_up(scope, term, free), pair))
+        scaled = None if weights or moved else _looked_up(scope, term, free)
+        found += [Potential(part, plates, scaled, pair) for part in without_lag(scope, log, factor)]
     return _merged(found)
 
 

@@ -71,7 +71,7 @@ def evaluate(
 
     named = canonical(dim for tensor in tensors for dim in tensor.dims if not is_axis(dim))
     # LAPACK gets one matrix at a time; see `tensors.matrices`.
-    in_turn = {dim for name, t in (inputs | indices).items() if name in link.matrix_inputs for dim in t.dims}
+    in_turn = {dim for name, t in {**inputs, **indices}.items() if name in link.matrix_inputs for dim in t.dims}
     mapped = one
     for depth, dim in enumerate(named):
         visible = [[d for d in tensor.dims if d not in named[depth + 1 :]] for tensor in tensors]

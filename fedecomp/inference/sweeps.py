@@ -15,7 +15,14 @@ from fedecomp.inference import recursions
 from fedecomp.inference.conjugate import update_conjugate
 from fedecomp.inference.descent import start_descent, update_descent
 from fedecomp.inference.discrete import Elimination, log_of
-from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q, plates_of, potentials
+from fedecomp.inference.energy import (
+    Potential,
+    expected_log_density,
+    expected_log_q,
+    plates_of,
+    potentials,
+    without_lag,
+)
 from fedecomp.inference.gaussian import update_gaussian
 from fedecomp.inference.monomials import Term
 from fedecomp.inference.network import Network
@@ -113,9 +120,8 @@ def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[A
     for unit in block.units:
         for name in unit.names:
             for log_q, _ in scope.log_q[name]():
-                elimination.send(
-                    log_q.sum(filter(is_axis, log_q.dims)).scale(-1).astype(scope.dtype), graph[name].plates
-                )
+                for part in without_lag(scope, log_q.sum(filter(is_axis, log_q.dims)).scale(-1).astype(scope.dtype)):
+                    elimination.send(part, graph[name].plates)
     parts = [elimination.run(block.steps).scale(-1)]
     checks += elimination.checks
     for density in (density for density in found if density not in network.internal[i]):

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.sparse import csr_array
+from sklearn.preprocessing import normalize
+from sklearn.utils.extmath import randomized_svd
 
 _ROWS = 4096
 _ROWS_PER_CLUSTER = 40
-_LLOYD_STEPS = 15
+# EM does the rest once fewer than this share of the rows change their cluster.
+_LLOYD_STEPS, _SETTLED = 15, 0.005
+_POWER_STEPS = 3
 # Restarts are made while they cost less than this many multiplications for each step.
 _RESTART_BUDGET = 2**21
 
@@ -44,13 +48,26 @@ def kmeans(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
         centres, labels = _spread_out(rows, count, rng), np.full(len(rows), -1)
         for _ in range(_LLOYD_STEPS):
             labels, before = nearest(rows, centres), labels
-            if (labels == before).all():
+            if (labels != before).mean() < _SETTLED:
                 break
-            members = csr_array((np.ones(len(rows)), labels, np.arange(len(rows) + 1)), (len(rows), count)).T
+            members = (labels == np.arange(count)[:, None]).astype(rows.dtype)
             sizes = np.bincount(labels, minlength=count)[:, None]
             centres = np.where(sizes > 0, members @ rows / np.maximum(sizes, 1), centres)
         runs.append((((rows - centres[labels]) ** 2).sum(), centres))
     return min(runs, key=lambda run: run[0])[1]
+
+
+def directions(rows: csr_array, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Sparse rows as unit vectors among their strongest components (latent semantic analysis).
+
+    Two short histograms over many categories hardly overlap, so only this shows which are alike.
+    """
+    used = rows[:, np.flatnonzero(np.bincount(rows.indices, minlength=1))]
+    if not used.nnz:
+        return np.zeros((rows.shape[0], 1))
+    options = {"n_iter": _POWER_STEPS, "power_iteration_normalizer": "none", "random_state": rng.integers(2**31)}
+    scores, strengths, _ = randomized_svd(used, min(count + 1, *used.shape), **options)
+    return normalize(scores * strengths)
 
 
 def principal_scores(rows: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
-from scipy.sparse import coo_array
+from scipy.sparse import coo_array, issparse, vstack
 
 from fedecomp.graph import Graph, Variable, current, interacts
 from fedecomp.inference.state import Chunk, Shared
-from fedecomp.learning.clustering import kmeans, nearest, principal_scores
+from fedecomp.learning.clustering import directions, kmeans, nearest, principal_scores
 from fedecomp.learning.corpus import Corpus
 from fedecomp.plan import Plan, is_temporal, spread_of
 from fedecomp.tensors import Tensor, is_plate, plate_dim, plate_dims
@@ -70,7 +71,8 @@ class _Features:
             )
         return rows @ self._projections[name, width]
 
-    def _of(self, chunk: Chunk, variable: Variable, plates: tuple[str, ...]) -> np.ndarray:
+    def _of(self, chunk: Chunk, variable: Variable, plates: tuple[str, ...]) -> Any:
+        """One input's rows. Wide histograms are left sparse."""
         outer, name = plate_dims(plates), variable.name
         inner = [plate_dim(plate) for plate in variable.plates if plate not in plates]
         dims = (*outer, *inner, *variable.dims)
@@ -80,36 +82,49 @@ class _Features:
         value, weight = (x.reshape(rows, -1, variable.size) for x in np.broadcast_arrays(value, weight))
         if not variable.states:
             value = (value - self.typical[name].ravel()) / self.units[name].ravel() * (weight > 0)
-        if all(self.graph.plates[dim[1:]] for dim in inner):
+        pooled = not all(self.graph.plates[dim[1:]] for dim in inner)
+        if not pooled:
             value, weight = value.reshape(rows, 1, -1), weight.reshape(rows, 1, -1)
         share = weight / np.maximum(weight.sum(1, keepdims=True), 1e-300)
         if variable.states:
             row, _, column = where = np.nonzero(share)
             cells = (row, column * variable.states + value[where])
             histogram = coo_array((share[where], cells), (rows, value.shape[2] * variable.states)).tocsr()
-            return self._narrow(name, histogram.sqrt())
+            wide = pooled and histogram.shape[1] > _WIDEST
+            return histogram.sqrt() if wide else self._narrow(name, histogram.sqrt())
         mean = (share * value).sum(1)
         if value.shape[1] == 1:
             return self._narrow(name, mean)
         return self._narrow(name, np.hstack([mean, np.sqrt((share * (value - mean[:, None]) ** 2).sum(1))]))
 
-    def rows(self, names: Sequence[str], plates: tuple[str, ...], in_context: bool) -> tuple[np.ndarray, np.ndarray]:
+    def rows(
+        self, names: Sequence[str], plates: tuple[str, ...], in_context: bool, rank: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """All chunks' rows end to end, and the real ones' positions in the order of the samples, whatever the layout.
 
-        `in_context` adds the mean of each row's neighbours.
+        `in_context` adds the mean of each row's neighbours. `rank` is the number of groups or directions sought.
         """
-        parts, real = [], []
-        for chunk, ranks in zip(self.chunks, self._ranks, strict=True):
-            weight = _weights(chunk, plate_dims(plates))
-            rows = np.hstack([self._of(chunk, self.graph[name], plates) for name in names])
-            if in_context:
-                shown = rows.reshape(*weight.shape, -1) * (weight[..., None] > 0)
-                around = uniform_filter1d(shown, _WINDOW, len(plates) - 1, mode="constant")
-                rows = np.hstack([rows / 2, around.reshape(rows.shape)])
-            parts.append(rows)
-            real.append(np.where(weight > 0, ranks, -1).ravel())
-        owners = np.concatenate(real)
-        return np.concatenate(parts), np.argsort(owners, kind="stable")[(owners < 0).sum() :]
+        shown = [_weights(chunk, plate_dims(plates)) > 0 for chunk in self.chunks]
+        owners = np.concatenate([np.where(mask, r, -1).ravel() for mask, r in zip(shown, self._ranks, strict=True)])
+        real = np.argsort(owners, kind="stable")[(owners < 0).sum() :]
+
+        def of_input(name: str) -> np.ndarray:
+            parts = [self._of(chunk, self.graph[name], plates) for chunk in self.chunks]
+            if not any(map(issparse, parts)):
+                return np.concatenate(parts)
+            found = directions(vstack(parts, "csr")[real], rank, self.rng)
+            rows = np.zeros((len(owners), found.shape[1]))
+            rows[real] = found
+            return rows
+
+        rows = np.hstack(list(map(of_input, names)))
+        if not in_context:
+            return rows, real
+        around = []
+        for part, mask in zip(np.split(rows, np.cumsum([mask.size for mask in shown])[:-1]), shown, strict=True):
+            grid = part.reshape(*mask.shape, -1) * mask[..., None]
+            around.append(uniform_filter1d(grid, _WINDOW, len(plates) - 1, mode="constant").reshape(part.shape))
+        return np.hstack([rows / 2, np.concatenate(around)]), real
 
     def spread(self, rows: np.ndarray, dim: str, plates: tuple[str, ...], dtype: np.dtype) -> list[Tensor]:
         """Undo `rows`: one tensor for each chunk."""
@@ -161,7 +176,7 @@ def make_seeds(
         in_context = temporal and (lone or variable.size > sum(graph[n].size for n in below))
         direct = any(name in map(current, factor.parents) for n in below for factor in graph.touching[n])
         key = (below, plates, in_context, direct or name)
-        rows, real = unexplained.get(key) or features.rows(below, plates, in_context)
+        rows, real = unexplained.get(key) or features.rows(below, plates, in_context, variable.states or variable.size)
         if not len(real):
             continue
         if variable.states:

@@ -32,7 +32,8 @@ _SHUFFLE = 0.1
 
 def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
     states = max((v.states for v in corpus.network.graph.variables.values() if v.role == "latent"), default=0)
-    count = min(max(int(_ELEMENTS / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1), corpus.count)
+    elements = max(_ELEMENTS, *(v.size for v in corpus.network.graph.variables.values()))
+    count = min(max(int(elements / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1), corpus.count)
     parts = corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False)))
     plate = corpus.network.divisible
     if plate and any(part.data.lengths[plate][part.samples].max() > _EXCERPT for part in parts):
