@@ -56,10 +56,14 @@ def mixture(
     return compare(settings, work, partial(models.gaussian_mixture, covariance=kind), X, components, fast, **options)
 
 
-def hmm(samples: int, steps: int, channels: int, states: int, settings: Settings, **options: Any) -> Iterator[Row]:
+def _sequences(samples: int, steps: int, channels: int, states: int, settings: Settings) -> np.ndarray:
     samples, steps = (settings.size(samples), steps) if samples > 1 else (1, settings.size(steps, 500))
-    X = synthetic.sequences(samples, steps, channels, states)
-    work = f"HMM: {samples:,} × {steps:,} × {channels}, {states} states"
+    return synthetic.sequences(samples, steps, channels, states)
+
+
+def hmm(samples: int, steps: int, channels: int, states: int, settings: Settings, **options: Any) -> Iterator[Row]:
+    X = _sequences(samples, steps, channels, states, settings)
+    work = f"HMM: {len(X):,} × {X.shape[1]:,} × {channels}, {states} states"
     fast = {"hmmlearn": peer.hmmlearn_hmm, "dynamax": peer.dynamax_hmm}
     return compare(settings, work, models.gaussian_hmm, X, states, fast, **options)
 
@@ -70,9 +74,9 @@ def ragged_hmm(settings: Settings) -> Iterator[Row]:
     return compare(settings, work, models.gaussian_hmm, X, 8, {"hmmlearn": peer.hmmlearn_hmm}, target=5)
 
 
-def dynamical_system(settings: Settings) -> Iterator[Row]:
-    X = synthetic.sequences(settings.size(256), 200, 8, 4)
-    work = f"Linear dynamical system: {len(X)} × 200 × 8, 4 dimensions"
+def dynamical_system(samples: int, steps: int, settings: Settings) -> Iterator[Row]:
+    X = _sequences(samples, steps, 8, 4, settings)
+    work = f"Linear dynamical system: {len(X)} × {X.shape[1]:,} × 8, 4 dimensions"
     return compare(settings, work, models.linear_dynamical_system, X, 4, {"dynamax": peer.dynamax_lds}, target=2)
 
 
@@ -116,7 +120,8 @@ CASES = {
     "hmm-long-16": partial(hmm, 1, 200_000, 4, 16, target=3),
     "hmm-odd": partial(hmm, 1001, 197, 5, 7, target=5),
     "hmm-ragged": ragged_hmm,
-    "lds": dynamical_system,
+    "lds": partial(dynamical_system, 256, 200),
+    "lds-long": partial(dynamical_system, 1, 200_000),
     "plsa-dense": dense_plsa,
     "plsa": partial(sparse_plsa, target=10, respelling=respelled.plsa),
     "plsa-float32": partial(sparse_plsa, target=6, dtype="float32"),

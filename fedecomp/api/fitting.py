@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import joblib
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
@@ -24,6 +20,7 @@ from fedecomp.errors import DeclarationError
 from fedecomp.graph import Graph
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.em import Progress, Run, Trainer, data_scales
+from fedecomp.learning.groups import Report, side_by_side
 from fedecomp.learning.options import Options
 from fedecomp.learning.processes import Team
 from fedecomp.learning.stepwise import stepwise
@@ -31,11 +28,6 @@ from fedecomp.learning.validity import checked_values
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
-
-# Groups that are fitted at once. Each keeps its chunks, and beyond this they only wait for the interpreter.
-_MOST_FITS = 4
-
-Report = Callable[[Progress], None]
 
 
 def given_starts(graph: Graph, init: Mapping[str, Any] | None, fixed: Sequence[str]) -> dict[str, np.ndarray]:
@@ -57,43 +49,22 @@ def _checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
     return path.with_name(path.name + f".{group}" * (group is not None) + f".process{team.rank}" * (team.size > 1))
 
 
-def _side_by_side(jobs: Iterator[Callable[[Report], Run]], threads: int) -> list[Run]:
-    """Run the jobs in threads, taking no more than can run. The first runs alone, since it compiles for all."""
-    stop = threading.Event()
-
-    def report(_: Progress) -> None:
-        if stop.is_set():
-            raise CancelledError
-
-    def run(job: Callable[[Report], Run]) -> Run:
-        with jax.enable_x64(True):
-            return job(report)
-
-    runs, futures, running = [run(job) for job in itertools.islice(jobs, 1 if threads > 1 else None)], [], set[Future]()
-    with ThreadPoolExecutor(threads, thread_name_prefix="fedecomp") as pool:
-        try:
-            for job in jobs:
-                futures.append(pool.submit(run, job))
-                running.add(futures[-1])
-                if len(running) == threads:
-                    done, running = wait(running, return_when=FIRST_COMPLETED)
-                    done.pop().result()
-            return runs + [future.result() for future in futures]
-        finally:
-            stop.set()
-
-
 def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, options: Options) -> list[Bound]:
     with jax.enable_x64(True):
         schema, survey, corpora = read_corpora(model.declaration, X, groups, options)
         bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
         count = 1 if groups is None else len(groups)
         inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
+        if len(inits) != count:
+            raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
         starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
-        scales, rng = data_scales(schema.plan, survey.moments), options.generator()
+        scales, seeds = (
+            data_scales(schema.plan, survey.moments),
+            options.generator().integers(2**63, size=count).tolist(),
+        )
 
-        def fit(i: int, corpus: Corpus, start: Mapping[str, Any], progress: Progress, report: Report) -> Run:
-            trainer = Trainer(corpus, scales, options)
+        def fit(i: int, corpus: Corpus, report: Report | None) -> Run:
+            trainer, start, progress = Trainer(corpus, scales, options), starts[i], Progress(seeds[i])
             if options.checkpoint is None:
                 return trainer.fit(start, progress, report)
             path = _checkpoint_path(options, None if groups is None else i, corpus.team)
@@ -103,13 +74,7 @@ def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, option
             finally:
                 checkpoint.write()
 
-        jobs = (
-            functools.partial(fit, i, corpus, start, Progress(int(rng.integers(2**63))))
-            for i, (corpus, start) in enumerate(zip(corpora, starts, strict=True))
-        )
-        # Processes must exchange their statistics in one order, and checkpoints are for fits that fill the cores.
-        alone = Team.of(options.distributed).size > 1 or options.checkpoint is not None
-        runs = _side_by_side(jobs, 1 if alone else min(joblib.cpu_count(), _MOST_FITS))
+        runs = side_by_side(fit, corpora, allowed=options.checkpoint is None)
     if options.tol > 0 and options.max_iter and (late := sum(not run.converged for run in runs)):
         which = "" if groups is None else f" for {late} of {len(runs)} groups"
         message = f"{model.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."

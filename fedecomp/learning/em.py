@@ -161,7 +161,7 @@ class Trainer:
                 "rounding, and was undone. The fit is nearly degenerate; "
                 "more smoothing, or float64, may take it further.",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
         if spoilt or (tol > 0 and gain < 0):
             return replace(run, converged=True)
