@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fedecomp.api.schema import Schema, common_lengths, network_for
-from fedecomp.data import Dataset, Stream
+from fedecomp.data import Dataset, Stream, count_samples
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.inference.batches import Batches
 from fedecomp.inference.layout import Layout
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fedecomp.api.fitted import Fitted
 
 MAX_RESULT_BYTES = 2**34
-_FEW_COLUMNS = 256
+_FEW_COLUMNS, _FEW_TERMS = 256, 2**20
 # How often a result is taken to be asked for, in judging whether faster code repays its compiling.
 _USUAL_CALLS = 30
 
@@ -175,10 +175,9 @@ def decompose_all(fits: Sequence[Fitted], X: Any, granularity: Any = "state", ke
     with jax.enable_x64(True):
         plan = fits[0].bound(X).schema.plan
         by_state, coarse = (features_for(plan, level, (), {})[0] for level in ("state", granularity))
-    if (
-        not isinstance(by_state, Decomposition)
-        or sum(math.prod(a.size for a in s.axes) for s in by_state.splits) > _FEW_COLUMNS
-    ):
+    assert isinstance(by_state, Decomposition)
+    width = sum(math.prod(axis.size for axis in split.axes) for split in by_state.splits)
+    if width > _FEW_COLUMNS or width * len(fits) * count_samples(X) > _FEW_TERMS:
         return _features(fits, X, granularity, keep)
     members, columns = by_state.coarsened(coarse), coarse.columns
     return [
