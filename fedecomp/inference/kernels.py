@@ -17,6 +17,10 @@ from fedecomp.inference.state import Chunk
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, sharing
 
+# The models whose compiled code is kept. Each holds about a thousand memory mappings, and once a process has the 65,530
+# that Linux allows, the next compilation crashes it.
+KEPT_MODELS = 16
+
 _FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
 # Stacks already keep all cores busy, and handing half of a small loop to another thread costs more than the loop.
 _SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}

@@ -17,7 +17,7 @@ import numpy as np
 from fedecomp.errors import NumericalError
 from fedecomp.inference.batches import Batches, by_sample
 from fedecomp.inference.energy import expected_log_density
-from fedecomp.inference.kernels import Kernel, Stack
+from fedecomp.inference.kernels import KEPT_MODELS, Kernel, Stack
 from fedecomp.inference.layout import WHOLE
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
@@ -45,7 +45,7 @@ def is_sound(energy: Any) -> Any:
     return np.abs(energy) < abs(LOG_ZERO) * 1e-6
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=KEPT_MODELS)
 def _converging(network: Network) -> Kernel:
     """Compiled apart from the last sweep, so that all readers share it."""
 
@@ -56,7 +56,7 @@ def _converging(network: Network) -> Kernel:
     return Kernel(run, ["mode"])
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=3 * KEPT_MODELS)
 def _reading(network: Network, reader: Reader | None) -> Kernel:
     def run(chunk: Chunk, beliefs: Beliefs | None, shared: Shared, tables: Tables, mode: str) -> Any:
         scope = network.scope(shared, tables, chunk).fork(beliefs)

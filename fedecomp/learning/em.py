@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from fedecomp.errors import NumericalError
-from fedecomp.inference.kernels import parameter_jit
+from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
 from fedecomp.inference.network import Tables
 from fedecomp.inference.queries import Accuracy, is_sound, run_query
 from fedecomp.inference.state import Shared
@@ -81,7 +81,7 @@ class Progress:
     beliefs: Sequence[np.ndarray] = ()
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=KEPT_MODELS)
 def _scaler(plan: Plan) -> Any:
     return parameter_jit(plan, functools.partial(typical.from_data, plan))
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fedecomp.inference.batches import Batches, add_trees, by_sample
 from fedecomp.inference.energy import statistic
-from fedecomp.inference.kernels import Kernel
+from fedecomp.inference.kernels import KEPT_MODELS, Kernel
 from fedecomp.inference.layout import WHOLE
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
@@ -100,7 +100,7 @@ class _Kernels:
         return self._statistics(scope), self._held(scope)
 
 
-_kernels = functools.lru_cache(maxsize=64)(_Kernels)
+_kernels = functools.lru_cache(maxsize=KEPT_MODELS)(_Kernels)
 
 
 @dataclass

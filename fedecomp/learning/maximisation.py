@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from fedecomp.inference.energy import batch_ones, expected_log_density
-from fedecomp.inference.kernels import Kernel, parameter_jit
+from fedecomp.inference.kernels import KEPT_MODELS, Kernel, parameter_jit
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
@@ -187,6 +187,6 @@ class _Objective(NamedTuple):
         return state
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=KEPT_MODELS)
 def maximiser_for(network: Network, fixed: frozenset[str], far: bool) -> Maximiser:
     return Maximiser(network, fixed, far)
