@@ -19,7 +19,7 @@ from fedecomp.tensors import SAMPLE, sharing
 
 # The models whose compiled code is kept. Each holds about a thousand memory mappings, and once a process has the 65,530
 # that Linux allows, the next compilation crashes it.
-KEPT_MODELS = 16
+KEPT_MODELS = 24
 
 _FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
 # Stacks already keep all cores busy, and handing half of a small loop to another thread costs more than the loop.
