@@ -23,7 +23,7 @@ def test_an_exact_q_gives_the_evidence(seed):
     assert_allclose(terms.values.sum(1), exact, rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("seed", range(20, 26))
+@pytest.mark.parametrize("seed", range(18, 27))
 def test_any_q_gives_a_bound_that_em_lowers(seed):
     network, params, X, exact = problem(seed)
     model = random_model(network).with_q(draw_q(network, np.random.default_rng(seed)))
