@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from fedecomp import storage
@@ -16,6 +15,7 @@ from fedecomp.api.surveys import for_each_part
 from fedecomp.data import Source
 from fedecomp.learning.em import Run
 from fedecomp.learning.options import Options, generator
+from fedecomp.settings import engine_settings
 from fedecomp.terms import Column, Terms
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Fitted:
     @property
     def param_posteriors(self) -> dict[str, Any]:
         """A NumPyro distribution for each parameter that `fd.posterior` names."""
-        with jax.enable_x64(True):
+        with engine_settings():
             return marginals.parameter_posteriors(self.bound()) if self.run.posteriors else {}
 
     @property
@@ -79,7 +79,7 @@ class Fitted:
 
     def columns(self, granularity: Any = "state", keep: Any = ()) -> list[Column]:
         """The columns that `decompose` would give."""
-        with jax.enable_x64(True):
+        with engine_settings():
             schema = self.bound().schema
             reader, columns = results.features_for(schema.plan, granularity, keep, schema.lengths or {})
         return list(columns()) if reader.width else []
@@ -95,17 +95,17 @@ class Fitted:
             distributions: Give NumPyro distributions instead.
             variables: Only these.
         """
-        with jax.enable_x64(True):
+        with engine_settings():
             return marginals.marginals(self.bound(X), X, variables, "parameters" if distributions else "means")
 
     def most_probable(self, X: Any, variables: Sequence[str] | None = None) -> dict[str, Any]:
         """The jointly most probable states of each discrete block of Q: Viterbi's path on a chain."""
-        with jax.enable_x64(True):
+        with engine_settings():
             return marginals.marginals(self.bound(X), X, variables, "states")
 
     def lengths(self, X: Any) -> np.ndarray:
         """The number of elements in each sample's plates, counts included."""
-        with jax.enable_x64(True):
+        with engine_settings():
             return np.concatenate(
                 list(for_each_part(X, lambda part: self.bound(part).schema.encode(part).sample_lengths()))
             )
@@ -121,7 +121,7 @@ class Fitted:
             name: found for name, found in declaration.data.items() if not isinstance(given, Mapping) or name in given
         }
         source = None if given is None else Source(given, axes, declaration.categories)
-        with jax.enable_x64(True):
+        with engine_settings():
             bound = self.bound(sizes=KnownSizes(declaration, sizes, source=source))
             return sampling.sample(bound, int(n), sizes, source, generator(random_state))
 
@@ -131,7 +131,7 @@ class Fitted:
         The statistics move toward the batch's by (its share of all samples so far) ** `decay`, so 1 forgets nothing.
         Of `Model.fit`'s options, `fixed`, `sample_weight`, `smoothing`, `sweeps` and `distributed` apply.
         """
-        with jax.enable_x64(True):
+        with engine_settings():
             return Fitted(
                 self.model, fitting.fit_batch(self.bound(X), X, Options.of(options | {"sweeps": sweeps}), decay)
             )

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
@@ -25,6 +24,7 @@ from fedecomp.learning.options import Options
 from fedecomp.learning.processes import Team
 from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
+from fedecomp.settings import engine_settings
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
@@ -50,7 +50,7 @@ def _checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
 
 
 def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, options: Options) -> list[Bound]:
-    with jax.enable_x64(True):
+    with engine_settings():
         schema, survey, corpora = read_corpora(model.declaration, X, groups, options)
         bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
         count = 1 if groups is None else len(groups)
@@ -86,7 +86,7 @@ def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
     """One step of stepwise EM."""
     if not 0.5 < decay <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1; got {decay!r}.")
-    with jax.enable_x64(True):
+    with engine_settings():
         schema, run, team = bound.schema, bound.run, Team.of(options.distributed)
         given_starts(schema.plan.graph, run.shared.values, options.fixed)
         data = team.together(lambda: schema.encode(X))

@@ -26,6 +26,7 @@ from fedecomp.learning.maximisation import at_points
 from fedecomp.learning.options import Options
 from fedecomp.learning.validity import check_arguments, checked_values
 from fedecomp.plan import Plan
+from fedecomp.settings import engine_settings
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
@@ -77,7 +78,7 @@ class Known(Fitted):
         self.model, self.options = model, options
         self._params = {name: np.array(value, np.float64) for name, value in params.items()}
         self._settled: Bound | None = None
-        with jax.enable_x64(True):
+        with engine_settings():
             self._sizes = _sizes_from(model.declaration, self._params)
             plan = None
             # If the body needs more than the parameters tell, they are checked when the first data comes.

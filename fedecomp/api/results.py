@@ -20,6 +20,7 @@ from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.queries import Accuracy, Join, Reader, Receiver, run_query, summed
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
+from fedecomp.settings import engine_settings
 from fedecomp.terms import Decomposition, Scores, Terms
 from fedecomp.terms.granularity import LEVELS, resolve
 
@@ -84,7 +85,7 @@ def free_energy_all(fits: Sequence[Fitted], X: Any) -> np.ndarray:
     """(samples, fits), for fits that one call of `fit_groups` made."""
     if isinstance(X, Stream):
         return np.concatenate(list(X.map(lambda batch: free_energy_all(fits, batch))))
-    with jax.enable_x64(True):
+    with engine_settings():
         bounds, data = _read(fits, X)
         result = np.empty((len(data), len(fits)), bounds[0].dtype)
 
@@ -135,7 +136,7 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
     if isinstance(X, Stream):
         by_fit = zip(*X.map(lambda batch: _features(fits, batch, granularity, keep)), strict=True)
         return [Terms(np.concatenate([part.values for part in parts]), parts[0].columns) for parts in by_fit]
-    with jax.enable_x64(True):
+    with engine_settings():
         bounds, data = _read(fits, X)
         schema, dtype = bounds[0].schema, bounds[0].dtype
         reader, columns = features_for(
@@ -172,7 +173,7 @@ def decompose_all(fits: Sequence[Fitted], X: Any, granularity: Any = "state", ke
     if not isinstance(granularity, str) or granularity not in LEVELS[:3] or keep or isinstance(X, Stream):
         return _features(fits, X, "None" if granularity is None else granularity, keep)
     # Adding up the terms by state saves compiling a coarser reader, wherever they are few.
-    with jax.enable_x64(True):
+    with engine_settings():
         plan = fits[0].bound(X).schema.plan
         by_state, coarse = (features_for(plan, level, (), {})[0] for level in ("state", granularity))
     assert isinstance(by_state, Decomposition)

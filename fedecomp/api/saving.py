@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from fedecomp import storage
@@ -18,6 +17,7 @@ from fedecomp.errors import FormatError
 from fedecomp.inference.queries import Accuracy
 from fedecomp.language import Block, MeanField
 from fedecomp.plan import Plan
+from fedecomp.settings import engine_settings
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
@@ -39,7 +39,7 @@ def header_of(
     """Of fits that share a schema: one, or one for each class."""
     bound = bounds[0]
     schema, plan = bound.schema, bound.schema.plan
-    with jax.enable_x64(True):
+    with engine_settings():
         checksums = storage.checksums(plan, bound.run.shared)
     return {
         "model": {
@@ -89,7 +89,7 @@ def check_model(header: Mapping[str, Any], arrays: storage.Arrays, plan: Plan, p
 
 def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, path: Path) -> list[Bound]:
     """The stored fits, under the stored Q."""
-    with jax.enable_x64(True):
+    with engine_settings():
         sizes = KnownSizes(model.declaration, header["sizes"], header["whole"])
         inputs = tuple(Input(**spec) for spec in header["inputs"])
         check_model(header, arrays, plan_for(sizes, model.q), path)

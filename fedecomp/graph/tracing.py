@@ -20,6 +20,7 @@ from fedecomp.graph.program import Link, Program
 from fedecomp.graph.recording import KEY, Discovery, NotConstant, Recording, Sizes, dtype_of
 from fedecomp.graph.structure import Factor, Graph, Variable, current, lagged
 from fedecomp.language import Declaration, listening
+from fedecomp.settings import engine_settings
 from fedecomp.tensors import plate_dim
 
 __all__ = ["KEY", "Sizes", "parameter_shapes", "trace"]
@@ -35,7 +36,7 @@ _FIXES = {
 def trace(declaration: Declaration, sizes: Sizes, sampling: bool = False) -> Graph:
     """Run the body under JAX and check the result. With `sampling`, also trace a draw of each variable."""
     found = Discovery(declaration, sizes)
-    with jax.enable_x64(True), _in_users_terms(declaration, found.variables):
+    with engine_settings(), _in_users_terms(declaration, found.variables):
         _discover(found)
         graph = _record(declaration, found, sampling)
         indices = {current(name) for op in indexing_ops(graph.program) for name in graph.program.names(op.inputs[1:])}
@@ -66,7 +67,7 @@ def _discover(found: Discovery) -> None:
 def parameter_shapes(declaration: Declaration, sizes: Sizes) -> dict[str, tuple[int, ...]]:
     """The shapes of the parameters that the body declares before it ends or fails, for sizes that may be guesses."""
     found = Discovery(declaration, sizes)
-    with jax.enable_x64(True), suppress(Exception):
+    with engine_settings(), suppress(Exception):
         _discover(found)
     return {name: variable.shape for name, variable in found.variables.items() if variable.role == "param"}
 

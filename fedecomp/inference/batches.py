@@ -18,6 +18,7 @@ from fedecomp.inference.kernels import Kernel, Stack
 from fedecomp.inference.layout import Bucket, Layout
 from fedecomp.inference.network import PARTLY_MISSING
 from fedecomp.inference.state import Chunk
+from fedecomp.settings import engine_settings
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Result = TypeVar("Result")
@@ -166,7 +167,7 @@ class Batches:
         """Call `work(worker)` for every worker."""
 
         def run(worker: int) -> Result:
-            with jax.enable_x64(True):
+            with engine_settings():
                 return work(worker)
 
         self._stop.clear()

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 
-import jax
 import joblib
 
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.em import Progress, Run
+from fedecomp.settings import engine_settings
 
 # More fits than these would only wait for the interpreter.
 _THREADS = min(joblib.cpu_count(), 4)
@@ -40,7 +40,7 @@ def side_by_side(
             raise CancelledError
 
     def in_thread(i: int, corpus: Corpus) -> None:
-        with jax.enable_x64(True):
+        with engine_settings():
             runs[i] = fit(i, corpus, report)
 
     def leave(most: int) -> None:
