@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.graph import Factor, current, is_lagged, lagged
+from fedecomp.inference.additive import additive_density
 from fedecomp.inference.energy import Potential, potentials
 from fedecomp.inference.expectations import polynomial_density
+from fedecomp.inference.gaps import partly_missing_density
 from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.monomials import Density, Term
-from fedecomp.inference.quadratic import additive_density, gaussian_density, partly_missing_density
+from fedecomp.inference.quadratic import gaussian_density
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.plan import Block, Plan, Step

@@ -15,15 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from fedecomp.families import IDENTITY, VARIANCE
 from fedecomp.graph import Factor, current
 from fedecomp.inference.expectations import COLUMN, conjugate_inputs, expected, selected
-from fedecomp.inference.monomials import Atom, Density, Monomial, atom, collect, constant, derived, times
+from fedecomp.inference.monomials import Atom, Density, Monomial, atom, collect, constant, times
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import Plan, spread_of
-from fedecomp.tensors import Tensor, add, contract, inverse_logdet, materialised
+from fedecomp.tensors import Tensor, add
 
 _NOISE = "%noise"
 
@@ -158,10 +157,6 @@ class Quadratic:
         return [(-0.5, (*(a for a in precision if a is not matrix), *pair)), *weighted[1:]]
 
 
-def _reciprocal(source: Atom) -> Atom:
-    return derived(lambda scope: source(scope).map(jnp.reciprocal), [source], (), frozen=True)
-
-
 def _covariance(slots: tuple[tuple[str, str], ...]) -> Atom:
     (a, _), (b, _) = slots
     return Atom(lambda scope: scope.covariance(a, b), frozenset([a, b]), True, ("%0", "%1"), slots)
@@ -188,110 +183,3 @@ def gaussian_density(plan: Plan, factor: Factor) -> Density:
     parts, (precision, logs) = quadratic.parts(), quadratic.of_spread()
     terms = collect(factor, quadratic.packed(precision, quadratic.square(parts) + quadratic.uncertainty(parts)) + logs)
     return Density(factor, terms, terms, tuple(atoms[0] for _, atoms in parts))
-
-
-def partly_missing_density(plan: Plan, factor: Factor) -> Density:
-    """A multivariate Normal with gaps. Inference uses the marginal; the M-step fills the gaps with their posterior."""
-    quadratic = Quadratic(plan, factor)
-    name, axes, event = factor.variable.name, quadratic.matrix_axes, quadratic.event
-    known = atom(plan, lambda scope: scope.chunk.present[name].astype(np.float64), [name], event)
-    parts, (precision, logs) = quadratic.parts(), quadratic.of_spread()
-    matrix = next(a for a in precision if COLUMN in a.axes)
-    scalars = tuple(a for a in precision if a is not matrix)
-
-    def solve(which: int, dims: tuple[str, ...], frozen: bool) -> Atom:
-        def compute(scope: Scope) -> Tensor:
-            full, gaps = matrix.compute(scope), known.compute(scope).map(lambda x: 1 - x)
-            named = list(dict.fromkeys(dim for dim in full.dims + gaps.dims if dim not in axes))
-            whole, gap = full.array([*named, *axes]), gaps.array([*named, *axes])
-            both = gap * gap.mT
-            inverse, logdet = inverse_logdet(whole * both + (1 - gap) * np.eye(quadratic.size))
-            gain = (inverse * both) @ whole
-            return Tensor(
-                [(whole - whole @ gain) * (1 - gap) * (1 - gap.mT), logdet, gain, inverse * both][which],
-                (*named, *dims),
-            )
-
-        return derived(compute, [matrix, known], dims, frozen)
-
-    count = derived(lambda scope: known(scope).sum(event), [known], ())
-    uncertainty = quadratic.uncertainty(parts)
-    marginal = times([(-0.5, (solve(0, axes, False), *scalars))], quadratic.square(parts))
-    # The gaps' posterior cannot follow an uncertain parameter, so its variance meets the whole precision.
-    marginal += times([(-0.5, precision)], uncertainty)
-    terms = collect(factor, [*marginal, *quadratic.of_spread([count])[1], (-0.5, (solve(1, (), False),))])
-
-    gain = solve(2, axes, True)
-
-    def filled(source: Atom) -> Atom:
-        def compute(scope: Scope) -> Tensor:
-            tensors = [gain.compute(scope), source.compute(scope).rename({event[0]: COLUMN})]
-            return contract(tensors, {dim for tensor in tensors for dim in tensor.dims} - {COLUMN})
-
-        return derived(compute, [gain, source], source.axes, frozen=True)
-
-    completed = parts + [(-sign, (filled(atoms[0]), *atoms[1:])) for sign, atoms in parts]
-    inverses = [_reciprocal(scalar) for scalar in scalars]
-    spread = [*quadratic.square(completed), *uncertainty, (1.0, (solve(3, axes, True), *inverses))]
-    learning = collect(factor, times([(-0.5, precision)], spread) + logs)
-    return Density(factor, terms, learning, tuple(atoms[0] for _, atoms in parts))
-
-
-def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Density:
-    """A mean that is a sum of selections: a regression on the latents' indicators, which are independent under Q."""
-    quadratic, graph = Quadratic(plan, factor), plan.graph
-    owner = np.repeat(np.arange(len(names)), [graph[name].states for name in names])
-
-    # Row u of `choices` puts one latent in one state, and all the others in their first.
-    choices = np.concatenate([np.outer(range(graph[n].states), np.eye(len(names))[i]) for i, n in enumerate(names)])
-
-    def rows(mean: Any, origins: dict[str, Any]) -> Any:
-        chosen = dict(zip(names, choices.T.astype(np.int32), strict=True))
-        return jax.vmap(mean, out_axes=-1)(chosen) - mean(origins)[..., None]
-
-    def table(scope: Scope, name: str) -> Tensor:
-        whole, start = slope(scope), int(np.argmax(owner == names.index(name)))
-        return whole.map(lambda x: lax.slice_in_dim(x, start, start + graph[name].states, axis=whole.dims.index("%0")))
-
-    def side_by_side(tensors: Sequence[Tensor]) -> Tensor:
-        sizes = {dim: size for tensor in tensors for dim, size in tensor.sizes.items() if dim != "%0"}
-        return Tensor(jnp.concatenate([t.expand({"%0": t.sizes["%0"]} | sizes).data for t in tensors]), ("%0", *sizes))
-
-    def indicator(scope: Scope, name: str) -> Tensor:
-        return scope.joint([name]).rename({name: "%0"})
-
-    slope = quadratic.of_mean(names, rows, ("%0",))
-    means = Atom(
-        lambda scope: side_by_side([indicator(scope, name) for name in names]), frozenset(names), True, ("%0",)
-    )
-    value, offset = quadratic.value(), quadratic.offset(names)
-    *products, (_, own) = quadratic.square([value, offset, (-1, (slope, means))])
-    products.append((1, (*own, constant(owner[:, None] != owner, ("%0", "%1")))))
-    products.append((1, (slope, slope.rename(dict.fromkeys(quadratic.event, COLUMN)), means)))
-    precision, logs = quadratic.of_spread()
-    terms = collect(factor, quadratic.packed(precision, products) + logs)
-
-    def potential(scope: Scope, name: str) -> Tensor:
-        """-|rest - table[state]|^2 / 2, up to a constant.
-
-        Running sums from both ends are shared between the latents.
-        """
-
-        def explained(total: Tensor, other: str) -> Tensor:
-            part = contract([table(scope, other), indicator(scope, other)], {*factor.variable.dims, *scope.sizes})
-            return add([total, part]).map(materialised)
-
-        before, after = add([offset[1][0](scope), value[1][0](scope).scale(-1)]), Tensor(np.zeros((), scope.dtype))
-        for other in names[: names.index(name)]:
-            before = explained(before, other)
-        for other in reversed(names[names.index(name) + 1 :]):
-            after = explained(after, other)
-        row = table(scope, name).rename({"%0": name})
-        common = [row.rename(quadratic.second), *(a(scope) for a in precision), *scope.masks(factor)]
-        keep = {name, *scope.sizes}
-        return add(
-            [contract([*common, add([before, after])], keep).scale(-1), contract([*common, row], keep).scale(-0.5)]
-        )
-
-    summands = {name: (lambda scope, name=name: potential(scope, name)) for name in names}
-    return Density(factor, terms, terms, (offset[1][0], slope), summands, (offset[1][0], slope, *precision))

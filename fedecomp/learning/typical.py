@@ -66,7 +66,8 @@ def _pull(scope: Scope, link: Link, variable: Variable, targets: list[Any]) -> l
         result = scope.evaluate(short, own, (), lambda run: jnp.broadcast_to(run(), shape), replace=replace, run=run)
         return result.sum(set(result.dims) - set(own)).data
 
-    back = jax.linear_transpose(select, np.zeros(variable.shape))
+    # Not jax.linear_transpose, which ignores the custom derivatives that tensors rely on.
+    _, back = jax.vjp(select, np.zeros(variable.shape))
     (count,) = back(np.ones(shape))
     return [jnp.where(count > 0, back(target)[0] / count, target.mean()) for target in targets]
 
