@@ -55,6 +55,14 @@ class Dataset:
             np.maximum(lengths, pick(source.sample_lengths(), self._rows), out=lengths)
         return lengths
 
+    def partly_missing(self) -> np.ndarray:
+        """Whether each sample has, in some input, an element that is partly but not wholly missing."""
+        found = np.zeros(len(self), bool)
+        for source in self._inputs.values():
+            if isinstance(source, Values) and source.missing == 2:
+                found |= pick(source.partly_missing(), self._rows)
+        return found
+
     def density(self, name: str) -> float:
         """The share of the cells of a counts input that are not zero."""
         return cast(Bags, self._inputs[name]).density(self._rows)

@@ -34,6 +34,7 @@ class Values:
         self.dtype = np.int32 if spec.kind != "real" else np.float32 if store.dtype == np.float32 else np.float64
         self.missing, self.low, self.high = 0, math.inf, -math.inf
         self._fill: np.ndarray | None = None
+        self._partly_missing: np.ndarray | None = None
         self._new: list[tuple[int, str]] = []
         for rows in slabs(range(store.count), store.cells()):
             self._check(rows)
@@ -174,7 +175,19 @@ class Values:
         other.store = self.store.cut(rows, self.order[0], starts, lengths)
         other.elements = int(lengths[0]) if (lengths == lengths[0]).all() else lengths
         other.lengths = [other.elements]
+        other._partly_missing = None
         return other
+
+    def partly_missing(self) -> np.ndarray:
+        """Whether each sample has an element of which some cells are missing and some are not."""
+        if self._partly_missing is None:
+            found = np.zeros(self.store.count, bool)
+            for rows, table in self._tables(range(self.store.count)):
+                absent = self._absent(table)
+                partly = absent.any(axis=1) & ~absent.all(axis=1)
+                found[np.repeat(rows, pick(self.elements, rows))[partly]] = True
+            self._partly_missing = found
+        return self._partly_missing
 
     def sample_lengths(self) -> Length:
         """Each sample's number of elements."""
