@@ -76,11 +76,6 @@ def _read(fits: Sequence[Fitted], X: Any) -> tuple[list[Bound], Dataset]:
     return bounds, first.encode(X)
 
 
-def _empty(data: Dataset) -> np.ndarray:
-    """Samples without a single observation. They have no terms."""
-    return data.sample_lengths() == 0
-
-
 def free_energy_all(fits: Sequence[Fitted], X: Any) -> np.ndarray:
     """(samples, fits), for fits that one call of `fit_groups` made."""
     if isinstance(X, Stream):
@@ -164,7 +159,6 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
             results[which, samples] = values
 
         ask(bounds, data, reader, receive, None if reader.whole_plates else summed, extra=reader.width)
-    results[:, _empty(data)] = 0
     return [Terms(values, columns) for values in results]
 
 

@@ -46,9 +46,7 @@ class Batches:
         workers = max(len(self.devices), _CORES if on_cpu else 1)
         self.slots = [(bucket, samples) for bucket in self.buckets for samples in bucket.deal(workers)]
         self.workers = min(len(self.slots), workers)
-        self._owners = _balanced(
-            [b.chunks(s) * b.size * math.prod(b.lengths.values()) for b, s in self.slots], self.workers
-        )
+        self._owners = _balanced([b.chunks(s) * b.size * b.cells for b, s in self.slots], self.workers)
         self._kept: dict[int, Stack] = {}
         self._room = _KEPT_BYTES["cpu" if on_cpu else "other"] * keep
         self._stop = threading.Event()
@@ -140,11 +138,12 @@ class Batches:
         known = {
             name: block.present.get(name, np.ones(block.values[name].shape, bool)) for name in self.network.missing
         }
-        present = {name: self._present(name, x, padded) for name, x in known.items()}
+        present = {name: self._present(name, x, padded, bucket.gaps) for name, x in known.items()}
         shape = (*((plate_dim(plate), n) for plate, n in sorted(bucket.lengths.items())), (SAMPLE, len(padded)))
         return Chunk(values, present, weights, shape, window)
 
-    def _present(self, name: str, present: np.ndarray, samples: np.ndarray) -> Tensor:
+    def _present(self, name: str, present: np.ndarray, samples: np.ndarray, gaps: bool) -> Tensor:
+        """The mask of the known cells, or of the known elements where none can be partly missing."""
         graph = self.network.graph
         variable, own = graph[name], len(graph[name].shape)
         if self.network.missing[name] != PARTLY_MISSING:
@@ -197,9 +196,9 @@ class Batches:
         return add_trees(self.in_parallel(work))
 
 
-def _balanced(costs: Sequence[int], workers: int) -> list[int]:
+def _balanced(costs: Sequence[float], workers: int) -> list[int]:
     """A worker for each job: from the largest down, the one that has least so far."""
-    loads, owners = [0] * workers, [0] * len(costs)
+    loads, owners = [0.0] * workers, [0] * len(costs)
     for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
         owners[job] = loads.index(min(loads))
         loads[owners[job]] += max(costs[job], 1)

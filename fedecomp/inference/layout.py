@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from fedecomp.data import Dataset
 from fedecomp.errors import LimitError
 from fedecomp.graph import current
-from fedecomp.inference.network import PARTLY_MISSING, Network
+from fedecomp.inference.network import Network
 from fedecomp.inference.nodes import node_weights
 from fedecomp.inference.windows import Windows
 from fedecomp.plan import is_temporal
@@ -47,13 +48,20 @@ _SHAPE_STEPS, _ALONE, _OUT_OF_CACHE = 2**15, 2.5, 2**16
 class Bucket:
     """Samples that are padded to the same `lengths`. `exact` plates have no padding.
 
-    A chunk holds `size` samples, and a stack up to `depth` chunks. See `Stack` for `light`.
+    Attributes:
+        dense: Counts are laid out over all categories.
+        gaps: Its samples hold partly missing vectors. Only then do `Network.gapped_vectors` get a mask for each cell.
+        cells: About how many numbers a sweep holds for each sample.
+        size: The samples in a chunk. A stack holds up to `depth` chunks.
+        light: See `Stack`.
     """
 
     samples: np.ndarray
     lengths: Mapping[str, int]
     exact: frozenset[str]
     dense: bool
+    gaps: bool
+    cells: float
     size: int
     depth: int
     light: bool
@@ -96,15 +104,19 @@ class Layout:
         return cut if light or cut._cost(plate) < self._cost(plate) else None
 
     def _cost(self, plate: str) -> float:
+        """In steps of a chain among many, without gaps."""
+        plain, gapped = (sum(_widths(self.network, False, gaps).values()) for gaps in (False, True))
+
         def steps(bucket: Bucket) -> float:
             length = bucket.lengths[plate]
             lanes = bucket.size if bucket.size > 1 else _ALONE * (1 + (length > _OUT_OF_CACHE))
-            return _SHAPE_STEPS + bucket.chunks(bucket.samples) * lanes * length
+            weight = gapped / plain if bucket.gaps else 1
+            return _SHAPE_STEPS + bucket.chunks(bucket.samples) * lanes * length * weight
 
         return sum(map(steps, self.buckets))
 
 
-def _widths(network: Network, dense: bool) -> dict[tuple[str, ...], float]:
+def _widths(network: Network, dense: bool, gaps: bool) -> dict[tuple[str, ...], float]:
     """By plates, roughly how many cells each element needs."""
     graph, plan = network.graph, network.plan
     widths: dict[tuple[str, ...], float] = {(): 1}
@@ -129,8 +141,8 @@ def _widths(network: Network, dense: bool) -> dict[tuple[str, ...], float]:
         if not variable.shared and (density in network.direct or nodes > 1):
             count(variable.name, plan.cells(factor) * nodes)
         elif variable.is_data and factor.gaussian and factor.event_dims:
-            gaps = network.missing.get(variable.name) == PARTLY_MISSING
-            count(variable.name, variable.shape[-1] * (4 * plan.cells(factor) if gaps else variable.size / 2))
+            inverted = gaps and variable.name in network.gapped_vectors
+            count(variable.name, variable.shape[-1] * (4 * plan.cells(factor) if inverted else variable.size / 2))
         elif variable.is_data:
             count(variable.name, 2 * variable.size)
     return widths | {v.plates: 3 for v in graph.variables.values() if v.counts and dense}
@@ -141,32 +153,73 @@ def _ladder(length: float, ratio: float, start: int = 1) -> int:
     return math.ceil(start * ratio ** max(0, math.ceil(math.log(max(length, 1) / start, ratio) - 1e-9)) - 1e-9)
 
 
-def _merged(
-    groups: list[tuple[np.ndarray, dict[str, int]]], cells: Callable[[Mapping[str, int]], float], worth: float
-) -> None:
-    """Join neighbouring groups while the padding costs less than compiling another shape."""
+class _Group(NamedTuple):
+    """Samples, and the least lengths that hold them all."""
 
-    def joined(i: int) -> tuple[float, dict[str, int]]:
-        lengths = {plate: max(n, groups[i + 1][1][plate]) for plate, n in groups[i][1].items()}
-        return sum(len(samples) * (cells(lengths) - cells(own)) for samples, own in groups[i : i + 2]), lengths
-
-    groups.sort(key=lambda group: cells(group[1]))
-    while len(groups) > 1:
-        i = min(range(len(groups) - 1), key=lambda i: joined(i)[0])
-        waste, lengths = joined(i)
-        if waste > worth:
-            break
-        groups[i : i + 2] = [(np.sort(np.concatenate([groups[i][0], groups[i + 1][0]])), lengths)]
+    samples: np.ndarray
+    lengths: dict[str, int]
 
 
-def _by_length(ragged: Mapping[str, np.ndarray], count: int) -> list[tuple[np.ndarray, dict[str, int]]]:
-    if all(lengths.min() == lengths.max() for lengths in ragged.values()):
-        return [(np.arange(count), {plate: max(1, int(lengths[0])) for plate, lengths in ragged.items()})]
-    ratio = 2 ** (0.25 if len(ragged) == 1 else 0.5)
-    rungs = np.stack([np.ceil(np.log(np.maximum(n, 1)) / math.log(ratio) - 1e-9) for n in ragged.values()], 1)
+@dataclass(frozen=True)
+class _Cells:
+    """Roughly how many numbers a sweep holds for one sample, given the lengths of its ragged plates."""
+
+    widths: Mapping[tuple[str, ...], float]
+    settled: Mapping[str, int]
+    extra: int
+
+    def __call__(self, lengths: Mapping[str, int]) -> float:
+        lengths = {**self.settled, **lengths}
+        return self.extra + sum(width * math.prod(lengths[p] for p in plates) for plates, width in self.widths.items())
+
+
+def _by_length(ragged: Mapping[str, np.ndarray], samples: np.ndarray) -> list[_Group]:
+    """Group the samples by the rung of a geometric ladder that each of their lengths reaches."""
+    lengths = {plate: n[samples] for plate, n in ragged.items()}
+    if all(n.min() == n.max() for n in lengths.values()):
+        return [_Group(samples, {plate: max(1, int(n[0])) for plate, n in lengths.items()})]
+    ratio = 2 ** (0.25 if len(lengths) == 1 else 0.5)
+    rungs = np.stack([np.ceil(np.log(np.maximum(n, 1)) / math.log(ratio) - 1e-9) for n in lengths.values()], 1)
     which = np.unique(rungs, axis=0, return_inverse=True)[1].ravel()
     groups = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])
-    return [(g, {plate: _ladder(int(n[g].max()), ratio) for plate, n in ragged.items()}) for g in groups]
+    return [_Group(samples[g], {p: _ladder(int(n[g].max()), ratio) for p, n in lengths.items()}) for g in groups]
+
+
+def _merged(groups: Sequence[_Group], cells: _Cells, worth: float) -> list[_Group]:
+    """Join neighbouring groups while the padding costs less than the `worth` of compiling another shape."""
+
+    def longer(a: _Group, b: _Group) -> dict[str, int]:
+        return {plate: max(n, b.lengths[plate]) for plate, n in a.lengths.items()}
+
+    def waste(a: _Group, b: _Group) -> float:
+        return sum(len(group.samples) * (cells(longer(a, b)) - cells(group.lengths)) for group in (a, b))
+
+    groups = sorted(groups, key=lambda group: cells(group.lengths))
+    while len(groups) > 1:
+        wastes = [waste(a, b) for a, b in itertools.pairwise(groups)]
+        if min(wastes) > worth:
+            break
+        i = wastes.index(min(wastes))
+        a, b = groups[i : i + 2]
+        groups[i : i + 2] = [_Group(np.sort(np.concatenate([a.samples, b.samples])), longer(a, b))]
+    return groups
+
+
+def _rounded(group: _Group, cells: _Cells, free: float) -> dict[str, int] | None:
+    """The lengths on the coarsest ladder that pads by at most `free` cells, so that other data meets the same shape."""
+    for ratio, start in ((4, 256), (4, 1), (2, 1)):
+        lengths = {plate: _ladder(n, ratio, start) for plate, n in group.lengths.items()}
+        if len(group.samples) * (cells(lengths) - cells(group.lengths)) <= free:
+            return lengths
+    return None
+
+
+def _by_gaps(network: Network, data: Dataset) -> dict[bool, np.ndarray]:
+    """The samples without, and those with, a partly missing vector. Each of the latter costs a matrix inverse."""
+    if not network.gapped_vectors:
+        return {False: np.arange(len(data))}
+    partly = data.partly_missing()
+    return {gaps: np.flatnonzero(partly == gaps) for gaps in (False, True) if (partly == gaps).any()}
 
 
 def plan_buckets(
@@ -185,37 +238,45 @@ def plan_buckets(
     dense = bool(bags) and (all(data.density(bag.name) > _DENSE_SHARE for bag in bags) if dense is None else dense)
     settled = graph.capacities | {bag.plates[-1]: bag.states for bag in bags if dense}
     ragged = {plate: data.lengths[plate] for plate in graph.plates if plate not in settled}
-    widths = _widths(network, dense)
-
-    def cells(lengths: Mapping[str, int]) -> float:
-        lengths = settled | dict(lengths)
-        return extra + sum(width * math.prod(lengths[plate] for plate in plates) for plates, width in widths.items())
-
-    alike = _by_length(ragged, len(data))
     smoothed = any(u.method == "gaussian" and is_temporal(graph, u.names) for u in network.plan.unit_of.values())
+    slowness = _KALMAN if smoothed else 1
     lanes = _lanes(network, smoothed, bool(bags) and not dense)
     # A chain's cells take several times as long as others.
-    _merged(alike, cells, _WORTH_A_COMPILATION / (8 if lanes[1] == _CHAIN else 1))
-    buckets, work = [], sum(len(samples) * cells(tight) for samples, tight in alike)
-    for samples, tight in alike:
-        if cells(tight) > _LARGEST_SAMPLE:
-            raise LimitError(
-                f"Sample {samples[-1]}, with lengths {tight}, needs {cells(tight):,.0f} cells at once; the limit is "
-                f"{_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks (see model.explain)."
-            )
-        light = work * passes * (_KALMAN if smoothed else 1) < _LIGHT
-        free = _FREE_PADDING / (_KALMAN if smoothed else 1) if light else -1
-        ladders = ({plate: _ladder(n, *rung) for plate, n in tight.items()} for rung in ((4, 256), (4, 1), (2, 1)))
-        rounded = next((n for n in ladders if len(samples) * (cells(n) - cells(tight)) <= free), None)
-        exact = {plate for plate, n in tight.items() if rounded is None and data.lengths[plate][samples].min() == n}
-        exact |= {plate for plate, length in graph.plates.items() if length}
-        lengths = rounded or tight
-        size = _chunk_size(cells(lengths), len(samples) / groups, *((_FEWEST_LANES, _SMALL) if light else lanes), light)
-        depth = max(1, min(int(_STACK / cells(lengths) / size), 32))
+    worth = _WORTH_A_COMPILATION / (8 if lanes[1] == _CHAIN else 1)
+
+    found = []
+    for gaps, samples in _by_gaps(network, data).items():
+        cells = _Cells(_widths(network, dense, gaps), settled, extra)
+        found += [(group, cells, gaps) for group in _merged(_by_length(ragged, samples), cells, worth)]
+    work = sum(len(group.samples) * cells(group.lengths) for group, cells, _ in found)
+    light = work * passes * slowness < _LIGHT
+
+    buckets = []
+    for group, cells, gaps in found:
+        _check_size(group, cells)
+        rounded = _rounded(group, cells, _FREE_PADDING / slowness) if light else None
+        exact = {plate for plate, length in graph.plates.items() if length}
+        if rounded is None:
+            exact |= {plate for plate, n in group.lengths.items() if data.lengths[plate][group.samples].min() == n}
+        lengths = rounded or group.lengths
+        each = cells(lengths)
+        size = _chunk_size(each, len(group.samples) / groups, *((_FEWEST_LANES, _SMALL) if light else lanes), light)
+        depth = max(1, min(int(_STACK / each / size), 32))
         if len(data) == 1:
             size = depth = 1
-        buckets.append(Bucket(samples, settled | lengths, frozenset(exact), dense, size, depth, light))
+        buckets.append(
+            Bucket(group.samples, settled | lengths, frozenset(exact), dense, gaps, each, size, depth, light)
+        )
     return buckets
+
+
+def _check_size(group: _Group, cells: _Cells) -> None:
+    if cells(group.lengths) > _LARGEST_SAMPLE:
+        raise LimitError(
+            f"Sample {group.samples[-1]}, with lengths {group.lengths}, needs {cells(group.lengths):,.0f} cells at "
+            f"once; the limit is {_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks "
+            "(see model.explain)."
+        )
 
 
 def _lanes(network: Network, smoothed: bool, sparse: bool) -> tuple[int, int]:

@@ -79,6 +79,12 @@ class Network:
         chained = any(map(is_lagged, inputs)) and not any(block.point for block in self.blocks.values())
         return next(iter(graph.plates)) if inside and chained and not any(map(is_plate, inputs)) else None
 
+    @cached_property
+    def gapped_vectors(self) -> frozenset[str]:
+        """The inputs that a multivariate Normal observes, and whose vectors may be partly missing."""
+        vectors = (factor.variable.name for factor in self.graph.factors if factor.gaussian and factor.event_dims)
+        return frozenset(name for name in vectors if self.missing.get(name) == PARTLY_MISSING)
+
     def density(self, factor: Factor, additive: bool = False) -> Density:
         if not factor.gaussian:
             return polynomial_density(self.plan, factor)
