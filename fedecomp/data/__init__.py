@@ -5,10 +5,11 @@ a fit expects of each input as an `Input`, and `Source.encode` checks data again
 """
 
 from fedecomp.data.dataset import Dataset
-from fedecomp.data.forms import count_samples, take_samples
+from fedecomp.data.forms import count_samples, is_named, take_samples
 from fedecomp.data.inputs import Axes, Block, Input, Support
 from fedecomp.data.source import Source
 from fedecomp.data.streams import Stream, batches
+from fedecomp.data.tables import as_table
 
 __all__ = [
     "Axes",
@@ -18,7 +19,9 @@ __all__ = [
     "Source",
     "Stream",
     "Support",
+    "as_table",
     "batches",
     "count_samples",
+    "is_named",
     "take_samples",
 ]

@@ -35,6 +35,10 @@ class Dataset:
     def _stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if isinstance(self._rows, range) else self._rows[indices]
 
+    def untrimmed(self) -> "Dataset":
+        """The samples with every step that was passed, for results that have an entry for each step."""
+        return self
+
     def subset(self, indices: ArrayLike) -> "Dataset":
         """A view of these samples, with the whole's `missing` and `extent`."""
         rows = np.asarray(indices, np.int64)

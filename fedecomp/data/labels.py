@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
 from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from fedecomp.data.forms import is_pandas
 from fedecomp.data.inputs import Input, Label
+from fedecomp.data.tables import cells_of, distinct_cells
 from fedecomp.errors import DeclarationError
 
 _TRUTH = {"False": 0.0, "True": 1.0}
@@ -25,7 +27,7 @@ def plain(value: Any) -> Label | None:
         return value or None
     if type(value) in (int, bool):
         return value
-    if isinstance(value, Real):
+    if isinstance(value, Real | Decimal):
         number = float(value)
         return None if math.isnan(number) else int(number) if number.is_integer() else number
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
@@ -67,9 +69,8 @@ def factorize(cells: Any, order: Sequence | None) -> tuple[np.ndarray, tuple[Lab
 
 
 def _distinct(cells: Any) -> tuple[np.ndarray, list]:
-    if is_pandas(cells, "Series"):
-        codes, distinct = cells.factorize()
-        return codes, distinct.tolist()
+    if isinstance(cells, nw.Series):
+        return distinct_cells(cells) or _distinct(cells_of(cells))
     if cells.dtype == "U1":
         points = cells.view(np.uint32)
         used = np.bincount(points.ravel()) > 0

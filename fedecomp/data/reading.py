@@ -4,13 +4,15 @@ import math
 from collections import Counter
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from fedecomp.data.forms import is_list, is_pandas
+from fedecomp.data.forms import is_list
 from fedecomp.data.inputs import Axes, Label
 from fedecomp.data.labels import factorize, plain, show
 from fedecomp.data.stores import UNKNOWN, Compressed, Length, Ragged, Stack, Store, unmask
+from fedecomp.data.tables import Table, as_column, as_table, categories_of, cells_of, holds_numbers
 from fedecomp.errors import DataError
 
 
@@ -30,9 +32,9 @@ class Reader:
             return self._stack(_compress(value, value.shape[0], shape), None)
         if is_list(value) and self.rank:
             return self._read_list(value)
-        if not self.rank and is_pandas(value, "Series") and value.dtype.kind == "O":
-            self._note_categories([value.dtype])
-            return self._stack(*self._factorize(value))
+        if not self.rank and (column := as_column(value)) is not None and _holds_labels(column):
+            self._note_categories(categories_of(column))
+            return self._stack(*self._factorize(column))
         array = self._array(value, None)
         if not _is_numeric(array.dtype):
             array = unmask(array)
@@ -95,10 +97,13 @@ class Reader:
     def _array(self, value: Any, row: int | None) -> np.ndarray:
         if isinstance(value, np.ma.MaskedArray):
             return value
-        if is_pandas(value, "DataFrame"):
-            return self._from_pandas(table := self._arrange(value), list(table.dtypes))
-        if is_pandas(value, "Series", "Index", "Categorical") or hasattr(value, "isna"):
-            return self._from_pandas(value, [value.dtype])
+        if (column := as_column(value)) is not None:
+            self._note_categories(categories_of(column))
+            value = cells_of(column)
+        elif (table := as_table(value)) is not None:
+            return self._from_table(table)
+        if row is not None and _holds_rows(value):
+            value = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in value]
         if isinstance(value, str | bytes):
             return np.array(value, dtype=object)
         try:
@@ -108,26 +113,22 @@ class Reader:
         # NumPy would spell the NaN of ["a", NaN] as text.
         return np.array(value, dtype=object) if is_list(value) and array.dtype.kind in "SU" else array
 
-    def _from_pandas(self, value: Any, dtypes: list) -> np.ndarray:
-        if not all(dtype.kind in "biuf" for dtype in dtypes):
-            self._note_categories(dtypes)
-            return np.asarray(value.astype(object))
-        if len(set(dtypes)) == 1 and isinstance(dtypes[0], np.dtype):
-            return value.to_numpy()
-        return value.to_numpy(dtype=float, na_value=np.nan)
+    def _note_categories(self, categories: list | None) -> None:
+        if categories is not None:
+            self.order = (self.order or {}) | dict.fromkeys(categories)
 
-    def _note_categories(self, dtypes: list) -> None:
-        if all(dtype.name == "category" for dtype in dtypes):
-            self.order = (self.order or {}) | {label: None for dtype in dtypes for label in dtype.categories}
-
-    def _arrange(self, table: Any) -> Any:
-        """The table with its columns in the wanted order, or else in that of the first table read."""
+    def _from_table(self, table: Table) -> np.ndarray:
+        """The table's cells, with the columns in the wanted order, or else in that of the first table read."""
+        if not table.names:
+            raise DataError(f"The table for input {self.name!r} has no columns.")
+        cells, categories = table.cells()
+        self._note_categories(categories)
         if not self.rank:
-            return table
-        names = tuple(map(str, table.columns))
+            return cells
+        names = table.names
         wanted = self.columns = self.columns or self.wanted or names
         if names == wanted:
-            return table
+            return cells
         for problem, columns in (
             ("lacks the column", Counter(wanted) - Counter(names)),
             ("has the unexpected column", Counter(names) - Counter(wanted)),
@@ -139,7 +140,7 @@ class Reader:
                     f"Give it exactly the columns {show(wanted)}."
                 )
         position = {name: index for index, name in enumerate(names)}
-        return table.iloc[:, [position[name] for name in wanted]]
+        return cells[:, [position[name] for name in wanted]]
 
     def _factorize(self, cells: Any) -> tuple[np.ndarray, tuple[Label, ...] | None]:
         try:
@@ -204,6 +205,17 @@ class Reader:
 
 def _is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" or np.can_cast(dtype, float)
+
+
+def _holds_labels(column: nw.Series) -> bool:
+    return not (holds_numbers(column) or column.dtype.is_nested() or column.dtype == nw.Unknown)
+
+
+def _holds_rows(value: Any) -> bool:
+    """Whether this is an array of arrays, which is how a table gives a cell that is a list of lists."""
+    if not isinstance(value, np.ndarray) or value.dtype != object or value.ndim != 1:
+        return False
+    return isinstance(next(iter(value), None), np.ndarray | list)
 
 
 def _holds_words(array: np.ndarray, rank: int) -> bool:

@@ -8,12 +8,13 @@ import numpy as np
 
 from fedecomp.data.bags import Bags
 from fedecomp.data.dataset import Dataset
-from fedecomp.data.forms import count_samples, is_pandas, is_records
+from fedecomp.data.forms import as_records, count_samples, is_named
 from fedecomp.data.inputs import Axes, Input, Label, Support
 from fedecomp.data.labels import declared_labels, show
 from fedecomp.data.lengths import agree, common_length
 from fedecomp.data.reading import Reader
 from fedecomp.data.stores import UNKNOWN, Length, Store, slabs
+from fedecomp.data.tables import as_table
 from fedecomp.data.values import LARGEST_CODE, Values
 from fedecomp.errors import DataError, DeclarationError
 
@@ -31,6 +32,8 @@ class Source:
         self._count = count_samples(X)
         if not self._count:
             raise DataError("X has no samples. Pass at least one.")
+        self._table = as_table(X)
+        self._records = None if self._table else as_records(X)
         self._keys = self._find_keys()
         self._stores: dict[str, Store] = {}
         self._code_sizes: dict[str, int] = {}
@@ -40,21 +43,17 @@ class Source:
 
     def _find_keys(self) -> dict[str, Any] | None:
         """The key in `X` of each input that it names, or None if `X` is itself an input."""
-        X = self._X
-        if isinstance(X, Mapping):
-            return {str(key): key for key in X}
-        if is_records(X):
-            for row, record in enumerate(X):
-                if not isinstance(record, dict | Mapping):
-                    raise DataError(f"Sample 0 is a dict, but sample {row} is not. Give every sample as a dict.")
-            return {str(key): key for key in dict.fromkeys(key for record in X for key in record)}
-        if not is_pandas(X, "DataFrame"):
+        if is_named(self._X):
+            return {str(key): key for key in self._X}
+        if self._records is not None:
+            return {str(key): key for key in dict.fromkeys(key for record in self._records for key in record)}
+        if self._table is None:
             return None
-        keys = {str(key): key for key in X.columns}
+        keys = {name: name for name in self._table.names}
         if len(self._declared) == 1:
             # A table of single numbers is the input itself, even if one of its columns has that input's name.
             ((name, axes),) = self._declared.items()
-            if len(axes.names) == 1 and (name not in keys or all(dtype.kind in "biuf" for dtype in X.dtypes)):
+            if len(axes.names) == 1 and (name not in keys or self._table.is_numeric()):
                 return None
         return keys
 
@@ -66,11 +65,9 @@ class Source:
         if name not in self._keys:
             raise DataError(f"The model reads input {name!r}, but X has only {show(list(self._keys))}. Add it to X.")
         key = self._keys[name]
-        if is_records(self._X):
-            return [record.get(key) for record in self._X]
-        if is_pandas(self._X, "DataFrame") and self._X[key].ndim > 1:
-            raise DataError(f"The table has several columns named {name!r}. Keep one.")
-        return self._X[key]
+        if self._records is not None:
+            return [record.get(key) for record in self._records]
+        return self._X[key] if self._table is None else self._table.column(key)
 
     def _check_single(self, names: Sequence[str]) -> None:
         if self._keys is None and len(distinct := sorted(set(names))) > 1:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from fedecomp.errors import DataError, NumericalError
+from fedecomp.settings import users_settings
 
 Result = TypeVar("Result")
+_END = object()
 
 
 class Stream:
@@ -22,7 +24,15 @@ class Stream:
         self._source = source
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._source() if callable(self._source) else self._source)
+        """The source is the user's code, so it runs under the user's JAX settings."""
+        with users_settings():
+            iterator = iter(self._source() if callable(self._source) else self._source)
+        while True:
+            with users_settings():
+                batch = next(iterator, _END)
+            if batch is _END:
+                return
+            yield batch
 
     def map(self, function: Callable[[Any], Result]) -> Iterator[Result]:
         """Apply a function to each batch. Its errors name the batch."""

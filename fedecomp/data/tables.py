@@ -1,0 +1,160 @@
+"""Tables and their columns, from any library that narwhals knows: pandas, polars, pyarrow and others."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import get_pandas, get_pyarrow
+
+from fedecomp.errors import DataError
+
+# Arrow and Parquet keep a pandas table's row labels under such a name. They are not data.
+_ROW_LABELS = re.compile(r"__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table.
+
+    Attributes:
+        names: The names of its columns, as text. They may repeat.
+        keys: The key of each of those columns in `frame`.
+    """
+
+    frame: nw.DataFrame
+    names: tuple[str, ...]
+    keys: tuple[Any, ...]
+
+    def column(self, name: str) -> nw.Series:
+        if self.names.count(name) > 1:
+            raise DataError(f"The table has several columns named {name!r}. Keep one.")
+        return self.frame.get_column(self.keys[self.names.index(name)])
+
+    def columns(self) -> list[nw.Series]:
+        return [self.frame.get_column(key) for key in self.keys]
+
+    def is_numeric(self) -> bool:
+        """Whether every column holds numbers or booleans."""
+        return all(map(_is_number, set(self.frame.schema.values())))
+
+    def cells(self) -> tuple[np.ndarray, list | None]:
+        """(rows, columns), as a view where possible; and the categories, if all columns state theirs."""
+        dtypes = set(self.frame.schema.values())
+        if all(map(_is_number, dtypes)):
+            # The whole table converts at once, unless a column has a missing value that is not NaN.
+            with suppress(TypeError, ValueError):
+                array = np.asarray(self.frame.to_native(), None if len(dtypes) == 1 else float)
+                if array.dtype.kind in "biuf":
+                    return array, None
+        columns = self.columns()
+        arrays = [cells_of(column) for column in columns]
+        for name, array in zip(self.names, arrays, strict=True):
+            if array.ndim > 1:
+                raise DataError(f"The column {name!r} holds arrays where single values were expected.")
+        numeric = all(array.dtype.kind in "biuf" for array in arrays)
+        stated = [order for order in map(categories_of, columns) if order is not None]
+        categories = [label for order in stated for label in order] if len(stated) == len(columns) else None
+        return np.stack(arrays, dtype=None if numeric else object).T, categories
+
+    def take(self, rows: np.ndarray) -> Any:
+        """These rows, as a table of the same library."""
+        native = self.frame[rows].to_native()
+        return native if len(set(self.names)) == len(self.names) else _renamed(native, list(self.names))
+
+
+def as_table(value: Any) -> Table | None:
+    """`value` as a table, or None if it is something else."""
+    try:
+        frame = _wrap(value)
+    except nw.exceptions.DuplicateError:
+        names = tuple(map(str, getattr(value, "column_names", value.columns)))
+        keys = tuple(map(str, range(len(names))))
+        return Table(_wrap(_renamed(value, list(keys))), names, keys)
+    if not isinstance(frame, nw.DataFrame):
+        return None
+    if row_labels := [key for key in frame.columns if isinstance(key, str) and _ROW_LABELS.fullmatch(key)]:
+        frame = frame.drop(row_labels)
+    keys = tuple(frame.columns)
+    return Table(frame, tuple(map(str, keys)), keys)
+
+
+def as_column(value: Any) -> nw.Series | None:
+    """`value` as a column, or None if it is something else."""
+    if len(getattr(value, "shape", ())) > 1:
+        return None
+    column = _wrap(value)
+    return column if isinstance(column, nw.Series) else None
+
+
+def _wrap(value: Any) -> Any:
+    if isinstance(value, np.ndarray | list | tuple | str | dict):
+        return None
+    # These stand for a table or a column, but narwhals does not take them as they are.
+    pandas, arrow = get_pandas(), get_pyarrow()
+    if pandas and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+        value = pandas.Series(value)
+    elif arrow and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
+    elif arrow and isinstance(value, arrow.RecordBatch):
+        value = arrow.Table.from_batches([value])
+    wrapped = nw.from_native(value, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise DataError(
+            f"A {type(value).__name__} is a query whose rows have not been computed. Compute them first, as with "
+            "X.collect(); if they do not fit in memory, pass them in pieces with fd.batches."
+        )
+    return wrapped
+
+
+def _renamed(native: Any, names: list[str]) -> Any:
+    """For tables whose columns share a name, which narwhals refuses."""
+    return native.rename_columns(names) if hasattr(native, "column_names") else native.set_axis(names, axis=1)
+
+
+def _is_number(dtype: Any) -> bool:
+    return dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean
+
+
+def holds_numbers(column: nw.Series) -> bool:
+    return _is_number(column.dtype)
+
+
+def categories_of(column: nw.Series) -> list | None:
+    """The categories that a column states, in their order."""
+    # The categories of polars' Categorical are those of the whole process, so such a column is just text.
+    if column.dtype != nw.Enum and (column.dtype != nw.Categorical or column.implementation.is_polars()):
+        return None
+    native_dtype = getattr(column.to_native(), "dtype", None)
+    if (categories := getattr(native_dtype, "categories", None)) is not None:
+        return list(categories)
+    array = column.to_arrow()
+    return [label for chunk in getattr(array, "chunks", [array]) for label in chunk.dictionary.to_pylist()]
+
+
+def cells_of(column: nw.Series) -> np.ndarray:
+    """A column as an array with NaN or None for nulls. Cells that are lists become arrays."""
+    dtype = column.dtype
+    if dtype == nw.Boolean and column.null_count():
+        return column.cast(nw.Float64).to_numpy()
+    if _is_number(dtype) or dtype in (nw.String, nw.List, nw.Array, nw.Object, nw.Unknown):
+        return column.to_numpy()
+    return np.fromiter(column.to_list(), object, len(column))
+
+
+def distinct_cells(column: nw.Series) -> tuple[np.ndarray, list] | None:
+    """Each cell's index (-1 for a null) into the distinct cells, and those; None if the library has no quick way."""
+    if column.implementation.is_pandas_like():
+        codes, distinct = column.to_native().factorize()
+        return codes, distinct.tolist()
+    if column.dtype not in (nw.String, nw.Enum) and not (
+        column.dtype == nw.Categorical and column.implementation.is_polars()
+    ):
+        return None
+    text = column.cast(nw.String).fill_null("")
+    distinct = text.unique().to_list()
+    return text.replace_strict(distinct, list(range(len(distinct))), return_dtype=nw.Int32).to_numpy(), distinct
