@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from fedecomp.errors import DeclarationError, LimitError
-from fedecomp.graph import Factor, Graph, current, is_lagged, lagged
-from fedecomp.plan.conjugacy import Conjugacy
+from fedecomp.graph import Factor, Graph, current, is_additive, is_lagged, lagged
+from fedecomp.plan.conjugacy import Conjugacy, is_local, spread_of
 from fedecomp.plan.elimination import Step, eliminate
 
 MAX_TABLE = 2**24
@@ -93,7 +93,7 @@ def exact_block(graph: Graph, conjugacy: Conjugacy, names: Sequence[str], point:
     largest = max(block.steps, key=lambda step: step.cost, default=None)
     if largest is not None and largest.cost > MAX_TABLE:
         raise LimitError(
-            f"An exact factor over {_few(names)} needs a table of {largest.cost:,} cells for each element; the limit "
+            f"An exact factor over {few(names)} needs a table of {largest.cost:,} cells for each element; the limit "
             f"is {MAX_TABLE:,}."
         )
     return block
@@ -121,7 +121,23 @@ def own_block(graph: Graph, conjugacy: Conjugacy, name: str, point: bool) -> Blo
     return Block(units=(Unit((name,), "gradient" if point else "quadrature", point),))
 
 
-def _few(names: Sequence[str]) -> str:
+def summands(graph: Graph, factor: Factor, blocks: Sequence[Block], posteriors: Collection[str]) -> tuple[str, ...]:
+    """The latents of an observed Gaussian, if its mean is a sum of selections that are independent under Q."""
+    if not factor.gaussian or factor.variable.role != "observed":
+        return ()
+    loc, spread = factor.arguments["loc"], spread_of(factor)[0]
+    names = graph.states(loc.inputs)
+    if len(names) < 2 or any(graph[name].role != "latent" or is_lagged(name) for name in names):
+        return ()
+    if any(len(set(block.discrete).intersection(names)) > 1 for block in blocks):
+        return ()
+    if graph.states(spread.inputs) or any(is_local(graph, name) for name in loc.inputs | spread.inputs):
+        return ()
+    return names if loc.inputs.isdisjoint(posteriors) and is_additive(loc, names) else ()
+
+
+def few(names: Sequence[str]) -> str:
+    """The first names, for a message."""
     return ", ".join(map(repr, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
 
 
@@ -134,7 +150,7 @@ def _unit(graph: Graph, conjugacy: Conjugacy, names: Sequence[str], discrete: se
         _check_levels(graph, names)
     else:
         raise DeclarationError(
-            f"There is no exact factor over {_few(names)}: it is neither Gaussian nor one conjugate variable."
+            f"There is no exact factor over {few(names)}: it is neither Gaussian nor one conjugate variable."
         )
     factors = factors_of(graph, names)
     given = graph.ordered(name for factor in factors for name in members(factor, discrete))
@@ -159,14 +175,12 @@ def _check_levels(graph: Graph, names: Sequence[str]) -> None:
         levels.setdefault(graph[name].plates, []).append(name)
     for plates, level in levels.items():
         if (size := sum(graph[name].size for name in level)) > MAX_GAUSSIAN:
-            raise LimitError(
-                f"A Gaussian factor over {_few(level)} has {size} dimensions; the limit is {MAX_GAUSSIAN}."
-            )
+            raise LimitError(f"A Gaussian factor over {few(level)} has {size} dimensions; the limit is {MAX_GAUSSIAN}.")
         if is_temporal(graph, level) and any(set(outer) < set(plates) for outer in levels):
             raise DeclarationError(
-                f"The Gaussian chain {_few(level)} cannot share a factor with a Gaussian of an enclosing plate."
+                f"The Gaussian chain {few(level)} cannot share a factor with a Gaussian of an enclosing plate."
             )
     for factor in factors_of(graph, names):
         nested = sorted((graph[name].plates for name in members(factor, names)), key=len)
         if any(inner[: len(outer)] != outer for outer, inner in itertools.pairwise(nested)):
-            raise DeclarationError(f"{_few(names)} stand in plates that cross, so they have no exact factor.")
+            raise DeclarationError(f"{few(names)} stand in plates that cross, so they have no exact factor.")

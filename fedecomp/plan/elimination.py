@@ -48,16 +48,26 @@ class _Eliminator:
     def cells(self, names: Iterable[str]) -> int:
         return math.prod(self.graph[name].states for name in names)
 
+    def _check_nested(self, name: str, other: str, chain: bool) -> None:
+        """A message is a table over one value of `other`, which must be the same for all that is summed out at once."""
+        plates, outer = self.graph[name].plates, set(self.graph[other].plates)
+        if not outer <= set(plates):
+            raise DeclarationError(
+                f"{name!r} and {current(other)!r} stand in plates that cross, so an exact factor over both grows "
+                "exponentially with the plates."
+            )
+        if chain and plates[-1] in outer:
+            raise DeclarationError(
+                f"The chains {name!r} share {current(other)!r}, which changes along their plate {plates[-1]!r}, so an "
+                "exact factor over both grows exponentially with the plates."
+            )
+
     def remove(self, names: Sequence[str], chain: bool) -> Step:
         gone = {*names, *map(lagged, names)} if chain else set(names)
         separator = set().union(*(self.neighbours.pop(name) for name in gone)) - gone
-        for name in separator:
+        for name in self.graph.ordered(separator):
+            self._check_nested(names[0], name, chain)
             self.neighbours[name] -= gone
-            if not set(self.graph[name].plates) <= set(self.graph[names[0]].plates):
-                raise DeclarationError(
-                    f"{names[0]!r} and {name!r} stand in plates that cross, so an exact factor over both grows "
-                    "exponentially with the plates. Give them separate blocks."
-                )
         self._connect(separator)
         return Step(tuple(names), self.graph.ordered(separator), chain, self.cells(gone | separator))
 

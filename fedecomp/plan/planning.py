@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.families import NORMAL, Conjugate
-from fedecomp.graph import Factor, Graph, current, is_additive, is_lagged
-from fedecomp.language import MeanField
-from fedecomp.plan.blocks import Block, Unit, components
+from fedecomp.graph import Factor, Graph, current
+from fedecomp.language import MeanField, mean_field
+from fedecomp.plan.blocks import Block, Unit, components, few, summands
 from fedecomp.plan.choice import automatic_q, resolve_q
 from fedecomp.plan.conjugacy import Conjugacy, is_local, multiplied, regressors, spread_of
 from fedecomp.tensors import is_plate
@@ -39,6 +40,7 @@ class Plan:
         rules: The M-step's updates, in order.
         conjugates: The posterior family of each variable, local or shared, whose method is "conjugate".
         guarded: Parameters of a prior that maximum likelihood would collapse.
+        additive: The factors that have `summands`.
     """
 
     graph: Graph
@@ -48,6 +50,7 @@ class Plan:
     rules: tuple[Rule, ...]
     conjugates: Mapping[str, Conjugate]
     guarded: frozenset[str]
+    additive: Mapping[Factor, tuple[str, ...]]
 
     @cached_property
     def block_of(self) -> dict[str, Block]:
@@ -81,15 +84,7 @@ class Plan:
 
     def summands(self, factor: Factor) -> tuple[str, ...]:
         """The latents of a Gaussian factor whose mean is a sum of selections by variables of different blocks."""
-        if not factor.gaussian or factor.variable.role != "observed":
-            return ()
-        graph, loc, spread = self.graph, factor.arguments["loc"], spread_of(factor)[0]
-        names = graph.states(loc.inputs)
-        separate = all(graph[name].role == "latent" and not is_lagged(name) for name in names)
-        separate = separate and 1 < len(names) == len({id(self.block_of[name]) for name in names})
-        plain = not graph.states(spread.inputs) and not any(map(self.is_local, loc.inputs | spread.inputs))
-        plain = plain and not any(self.rule_of[name].posterior for name in loc.inputs if name in self.rule_of)
-        return names if separate and plain and is_additive(loc, names) else ()
+        return self.additive.get(factor, ())
 
     def cells(self, factor: Factor) -> int:
         """The size of the factor's table over its discrete variables and own axes."""
@@ -104,23 +99,44 @@ class Plan:
 
 
 def make_plan(graph: Graph, q: MeanField | None) -> Plan:
+    plan = _unchecked_plan(graph, q)
+    for factor in graph.factors:
+        if (cells := plan.cells(factor)) > MAX_FACTOR:
+            raise LimitError(
+                f"The factor {factor.name!r} needs a table of {cells:,} cells over {few(graph.states(factor.scope))}; "
+                f"the limit is {MAX_FACTOR:,}. {_advice(graph, factor)}"
+            )
+    return plan
+
+
+def _advice(graph: Graph, factor: Factor) -> str:
+    """How to make a factor's table smaller. Another Q is advised only if it is known to do that."""
+    with suppress(DeclarationError, LimitError):
+        if _unchecked_plan(graph, mean_field()).cells(factor) <= MAX_FACTOR:
+            return "Its mean is a sum of selections, so q=fd.mean_field() needs no such table."
+    copied = [graph[name].source for name in graph.states(factor.parents) if graph[name].copy]
+    if copied:
+        return (
+            f"If each element of {factor.variable.source!r} reads one copy of {copied[0]!r}, declare both as scalars "
+            "in an fd.plate. Otherwise give it fewer discrete parents, under any Q."
+        )
+    return "Give it fewer discrete parents, fewer states or fewer elements; no Q makes this table smaller."
+
+
+def _unchecked_plan(graph: Graph, q: MeanField | None) -> Plan:
     conjugacy = Conjugacy.of(graph)
     chosen = automatic_q(graph, conjugacy) if q is None else q
     blocks, posteriors = resolve_q(graph, conjugacy, chosen)
+    additive = {factor: names for factor in graph.factors if (names := summands(graph, factor, blocks, posteriors))}
+    # An additive density is a regression on indicators, also where its mean is one plain selection, as in mean[z].
+    regressed = {name for factor in additive for name in factor.arguments["loc"].inputs}
+    conjugacy = replace(conjugacy, elementwise=conjugacy.elementwise - regressed)
     units = [unit for block in blocks for unit in block.units]
     guarded = _guarded(graph, units)
     rules = _rules(graph, conjugacy, posteriors, guarded)
     updates: list[Unit | Rule] = [*units, *rules]
     conjugates = {u.names[0]: conjugacy.conjugates.get(u.names[0], NORMAL) for u in updates if u.method == "conjugate"}
-    plan = Plan(graph, chosen, q is None, _in_sweep_order(graph, blocks), rules, conjugates, guarded)
-    for factor in graph.factors:
-        if (cells := plan.cells(factor)) > MAX_FACTOR:
-            raise LimitError(
-                f"The factor {factor.name!r} needs a table of {cells:,} cells over {list(graph.states(factor.scope))}; "
-                f"the limit is {MAX_FACTOR:,}. Give it fewer discrete parents, or make its mean a sum of selections "
-                "and give each parent its own block, as q=fd.mean_field() does."
-            )
-    return plan
+    return Plan(graph, chosen, q is None, _in_sweep_order(graph, blocks), rules, conjugates, guarded, additive)
 
 
 def _in_sweep_order(graph: Graph, blocks: Sequence[Block]) -> tuple[Block, ...]:
