@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ from fedecomp.inference.monomials import Term
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs
+from fedecomp.inference.support import start_in_support
 from fedecomp.plan import Block, Unit, is_temporal, settle_lag
 from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, lift, multiply, reciprocal, safe_log, sharing
 
@@ -77,6 +79,7 @@ def start(network: Network, scope: Scope) -> None:
             update_conjugate(scope, unit, own, starting=True)
         elif own:
             _UPDATES[unit.method](scope, unit, own)
+    start_in_support(network, scope, functools.partial(evidence, scope))
 
 
 def update_unit(network: Network, scope: Scope, unit: Unit) -> None:
