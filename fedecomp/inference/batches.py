@@ -146,7 +146,7 @@ class Batches:
         """The mask of the known cells, or of the known elements where none can be partly missing."""
         graph = self.network.graph
         variable, own = graph[name], len(graph[name].shape)
-        if self.network.missing[name] != PARTLY_MISSING:
+        if self.network.missing[name] != PARTLY_MISSING or (name in self.network.gapped_vectors and not gaps):
             return Tensor(present[(0,) * own], plate_dims(variable.plates))
         for factor in (f for f in graph.touching[name] if f.variable is variable and f.event_dims and not f.gaussian):
             event = tuple(range(own - factor.event_dims, own))
