@@ -1,12 +1,7 @@
-"""The tests' time goes into compiling, so small jobs are not optimised, and tests that share code share a worker."""
+"""The tests' time goes into compiling, so tests that share code share a worker."""
 
 import pytest
 from cases import CASES
-
-from fedecomp.inference import kernels
-
-_quick = kernels._quick
-kernels._quick = lambda level: _quick(0)
 
 
 @pytest.hookimpl(tryfirst=True)

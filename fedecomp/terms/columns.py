@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.sparse import csr_array
+
+
+class Place(dict[str, int]):
+    """A dict that cannot be changed, since equal requests share their columns."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("A column's `at` cannot be changed. Change a copy: dict(column.at).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Place, (dict(self),)
 
 
 @dataclass(frozen=True)
@@ -23,7 +35,10 @@ class Column:
 
     kind: str
     factor: str | None
-    at: dict[str, int]
+    at: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "at", Place(self.at))
 
     def __hash__(self) -> int:
         return hash((self.kind, self.factor, frozenset(self.at.items())))
