@@ -1,0 +1,77 @@
+"""Whatever a release saved opens whole, and gives the results that it gave then. `released.py` made the files."""
+
+import lzma
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import released
+from numpy.testing import assert_allclose, assert_array_equal
+from released import CHECKPOINTS, ESTIMATORS, FITS, KNOWN, PICKLED_FITS
+from sklearn.base import clone
+
+import fedecomp as fd
+
+FOLDER = Path(__file__).with_name("files") / "0.1.0"
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+
+
+def assert_as_released(results, name):
+    with np.load(FOLDER / "results.npz") as stored:
+        expected = {key.removeprefix(f"{name}/"): stored[key] for key in stored if key.startswith(f"{name}/")}
+    assert results.keys() == expected.keys()
+    for key, value in expected.items():
+        if value.dtype.kind == "f":
+            tolerance = 1e-4 if value.dtype == np.float32 else 1e-8
+            assert_allclose(results[key], value, rtol=tolerance, atol=tolerance, err_msg=key)
+        else:
+            assert_array_equal(results[key], value, err_msg=key)
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_a_saved_fit(name):
+    case = FITS[name]
+    fitted = fd.load(FOLDER / f"{name}.fedecomp", model=getattr(released, name, None))
+    assert fitted.model == case.model
+    assert_as_released(released.fit_results(fitted, case.X, case.goes_on), name)
+
+
+@pytest.mark.parametrize("name", PICKLED_FITS)
+def test_a_pickled_fit(name):
+    case = FITS[name]
+    assert_as_released(released.fit_results(unpickled(name), case.X, case.goes_on), name)
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint_resumes(name, tmp_path):
+    path = tmp_path / "checkpoint"
+    path.write_bytes(lzma.decompress((FOLDER / f"{name}.checkpoint.xz").read_bytes()))
+    stored = fd.load(path).history
+    resumed = FITS[name].make(max_iter=6, checkpoint=path)
+    assert_array_equal(resumed.history[:3], stored)
+    assert_as_released(released.learned(resumed), f"resumed-{name}")
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_known_parameters(name):
+    for fitted in (unpickled(f"known-{name}"), fd.load(FOLDER / f"known-{name}.fedecomp")):
+        assert_as_released(released.fit_results(fitted, KNOWN[name][2]), f"known-{name}")
+
+
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_pickled_estimator(name):
+    estimator, X = unpickled(name), ESTIMATORS[name].X
+    assert_as_released(released.estimator_results(estimator, X), name)
+    assert_as_released(released.estimator_results(pickle.loads(pickle.dumps(estimator)), X), name)
+    assert repr(clone(estimator)) == repr(estimator)
+
+
+def test_an_estimators_saved_models():
+    fits = fd.load(FOLDER / "classes.fedecomp")
+    assert_as_released({str(label): fit.free_energy(released.TABLE) for label, fit in fits.items()}, "classes")
