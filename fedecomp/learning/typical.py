@@ -6,6 +6,7 @@ rescaled data the shifted or rescaled fit.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,9 @@ from fedecomp.plan import Plan
 from fedecomp.tensors import Tensor, is_plate
 
 Moments = Mapping[str, tuple[Any, Any]]
+
+# A link is averaged over its discrete inputs up to this many joint states. A sum of selections can have far more.
+_MOST_STATES = 2**12
 
 
 def neutral(variable: Variable) -> Any:
@@ -51,10 +55,18 @@ def usable_moments(mean: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, 
     return mean, np.where(varying, variance, np.median(variance[varying]) if varying.any() else 1.0)
 
 
+def _pinned_states(graph: Graph, link: Link) -> dict[str, Tensor]:
+    """The link's discrete inputs in their first states, if they have too many joint states to average over."""
+    names = graph.states(link.inputs)
+    if math.prod(graph[name].states for name in names) <= _MOST_STATES:
+        return {}
+    return dict.fromkeys(names, Tensor(np.zeros((), np.int32)))
+
+
 def _pull(scope: Scope, link: Link, variable: Variable, targets: list[Any]) -> list[Any]:
     """Average each target over the places that each of the variable's elements is selected into."""
     short, run = selection(link, variable.name)
-    if any(map(scope.plan.is_local, short.inputs - {variable.name})):
+    if any(map(scope.plan.is_local, short.inputs - {variable.name})) or _pinned_states(scope.graph, short):
         return [
             jnp.broadcast_to(t.mean(tuple(range(t.ndim - variable.support.event_dim))), variable.shape) for t in targets
         ]
@@ -88,7 +100,10 @@ def _unknowns(graph: Graph, link: Link) -> list[tuple[Variable, Form]]:
 def _coefficient(scope: Scope, link: Link, variable: Variable, mean: Any, variance: Any, found: Moments) -> Any:
     """For each element: the mean of the entries that it feeds, and their variance over its regressor's."""
     graph, own = scope.graph, [f"%{axis}" for axis in range(variance.ndim)]
-    selectors = {name for name in selection(link, variable.name)[0].inputs if not scope.plan.is_local(name)}
+    short = selection(link, variable.name)[0]
+    selectors = {name for name in short.inputs if not scope.plan.is_local(name)}.difference(
+        _pinned_states(graph, short)
+    )
     ones, spreads = {}, {}
     for name in link.inputs - selectors - {variable.name}:
         if is_plate(name) or graph[name].enumerated:
@@ -199,7 +214,7 @@ def from_parameters(plan: Plan, values: Mapping[str, Any]) -> tuple[dict[str, An
             loc = factor.arguments["loc"]
             local = filter(plan.is_local, loc.inputs)
             replace = {n: Tensor(typical[n], graph[n].dims) if n in typical else None for n in local}
-            mean = scope.evaluate(loc, variable.dims, replace=replace)
+            mean = scope.evaluate(loc, variable.dims, replace=replace | _pinned_states(graph, loc))
             centre = jnp.broadcast_to(mean.data.mean(tuple(range(len(loc.shape), mean.data.ndim))), variable.shape)
             typical[variable.name] = jnp.where(jnp.isfinite(centre), centre, 0)
     return typical, units
