@@ -1,5 +1,6 @@
 """The classifiers that the experiments compare. Rows of features and distances are in the order of `Split.both`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,9 +72,12 @@ def plain(features: np.ndarray, name: str, split: Split) -> Rows:
 
 
 def default(model: Model, X: Any, split: Split, **options: Any) -> Rows:
-    """The generative rule, and `FreeEnergyClassifier` with its default classifier on the same class models."""
+    """The generative rule, and `FreeEnergyClassifier` with its default classifier on the same class models.
+
+    The score weights the classes equally, so the generative rule does too.
+    """
     for name, estimator in (
-        ("Generative rule", fd.GenerativeClassifier),
+        ("Generative rule", partial(fd.GenerativeClassifier, priors="equal")),
         ("Default classifier", fd.FreeEnergyClassifier),
     ):
         fitted = estimator(model, random_state=split.seed, **options).fit(X[split.train], split.y)

@@ -61,7 +61,7 @@ def test_the_generative_rule_with_one_gaussian_is_naive_bayes():
     X, y = blobs(60)
     weight = np.random.default_rng(0).integers(0, 4, 60)
     ours = fd.GenerativeClassifier(GAUSSIAN, smoothing=0).fit(X, y, weight)
-    peer = GaussianNB(priors=np.full(3, 1 / 3), var_smoothing=0).fit(X, y, weight)
+    peer = GaussianNB(var_smoothing=0).fit(X, y, weight)
     np.testing.assert_allclose(ours.predict_proba(X), peer.predict_proba(X), atol=1e-7)
     np.testing.assert_array_equal(ours.predict(X), peer.predict(X))
 

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, clone
-from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import check_is_fitted
 
 from fedecomp.api import free_energy_all
 from fedecomp.data import count_samples, take_samples
@@ -18,36 +18,63 @@ from fedecomp.errors import DataError
 from fedecomp.estimators.base import ModelEstimator
 from fedecomp.estimators.features import FreeEnergyFeatures
 from fedecomp.estimators.folds import hold_out
-from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
+from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights, class_prior
+from fedecomp.estimators.metadata import at_rows, fit_arguments, router_to
 from fedecomp.estimators.stacking import JUDGED, HeldOut, StackedRidgeClassifier
 from fedecomp.estimators.tables import as_data, record_table
 from fedecomp.learning.options import generator
+from fedecomp.storage.migrations import upgrade_generative_classifier
 
 
 @dataclass(eq=False, repr=False)
 class GenerativeClassifier(LogitClassifier, ModelEstimator):
-    """Fit one model per class; the lowest free energy wins. Probabilities are softmax(-F): classes are equally likely.
+    """Fit one model per class, and classify by Bayes' rule: P(class | x) = softmax(log prior - F).
 
-    The parameters are the model, `Model.fit`'s options and `memory`, as in `FreeEnergyFeatures`.
+    Parameters
+    ----------
+    model : the declared model. Its arguments are the nested parameters `model__NAME`.
+    priors : the classes' probabilities. By default, their shares of the training samples, weighted by `sample_weight`.
+        With "equal" the lowest free energy wins. An array gives them in the order of `classes_`.
+
+    The other parameters are `Model.fit`'s options and `memory`, as in `FreeEnergyFeatures`.
 
     Attributes
     ----------
     models_ : the fits, in the order of `classes_`.
+    class_prior_ : the probability of each class.
     """
 
+    _: KW_ONLY
+    priors: Any = None
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the class models."""
-        self._fit_models(X, y, sample_weight, per_class=True)
+        """Fit the class models and the class prior."""
+        X = as_data(X)
+        weight = check_weights(sample_weight, count_samples(X))
+        classes, codes = check_labels(y, weight)
+        prior = class_prior(codes, weight, self.priors)
+        self._fit_models(X, classes[codes], weight, per_class=True)
+        self.class_prior_ = prior
         return self
 
     def logits(self, X: Any) -> np.ndarray:
-        """Minus each sample's free energy under each class's model: (samples, classes)."""
+        """log(prior / largest prior) - F, for each sample under each class's model: (samples, classes)."""
         with self._reading(X) as X:
-            return -free_energy_all(self.models_, X)
+            free_energy = free_energy_all(self.models_, X)
+        with np.errstate(divide="ignore"):
+            log_prior = np.log(self.class_prior_ / self.class_prior_.max(), dtype=free_energy.dtype)
+        return log_prior - free_energy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgrade_generative_classifier(state))
 
 
 def _classifier_has(method: str) -> Any:
-    return available_if(lambda self: self.classifier is None or hasattr(self.classifier, method))
+    def check(self: FreeEnergyClassifier) -> bool:
+        classifier = getattr(self, "classifier_", self.classifier)  # A search knows its methods once it is fitted.
+        return classifier is None or hasattr(classifier, method)
+
+    return available_if(check)
 
 
 @dataclass(eq=False, repr=False)
@@ -81,16 +108,20 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
     power: float = 1.0
     l2: bool = False
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit the models, then the classifier on their terms."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Self:
+        """Fit the models, then the classifier on their terms.
+
+        Both get `sample_weight`. Under scikit-learn's metadata routing the classifier gets what it requests, of the
+        weights and of other `metadata`, such as the `groups` of a search.
+        """
         X = as_data(X)
         weight = check_weights(sample_weight, count_samples(X))
         self.classes_, codes = check_labels(y, weight)
         random = generator(self.random_state)
         generative, rows = self._split(codes, weight, random)
-        default = self.classifier is None
-        classifier = StackedRidgeClassifier(random_state=self.random_state) if default else clone(self.classifier)
-        options: dict[str, Any] = {} if sample_weight is None else {_weight_keyword(classifier): weight[rows]}
+        classifier = self._new_classifier()
+        options = fit_arguments(classifier, type(self).__name__, None if sample_weight is None else weight, metadata)
+        options = at_rows(options, rows, len(codes))
 
         shared = self.get_params(deep=False)
         del shared["classifier"], shared["generative_size"]
@@ -128,6 +159,15 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         """The classifier's confidence in each class; for two classes, in the second."""
         return self._apply("decision_function", X)
 
+    def get_metadata_routing(self) -> MetadataRouter:
+        """This estimator's own requests for metadata, and its classifier's."""
+        return router_to(self._new_classifier(), type(self).__name__).add_self_request(self)
+
+    def _new_classifier(self) -> Any:
+        if self.classifier is None:
+            return StackedRidgeClassifier(random_state=self.random_state)
+        return clone(self.classifier)
+
     def _apply(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self, "classifier_")
         features, energies = self.features_._describe(X)
@@ -149,13 +189,3 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
                 raise DataError(f"Class {label!r} has 1 sample, too few to split; leave generative_size as None.")
             generative[members[: np.clip(round(size * len(members)), 1, len(members) - 1)]] = True
         return generative, np.flatnonzero(~generative & (weight > 0))
-
-
-def _weight_keyword(classifier: Any) -> str:
-    """The keyword by which `classifier.fit` takes sample weights; a pipeline passes them to its last step."""
-    if isinstance(classifier, Pipeline):
-        name, last = classifier.steps[-1]
-        return f"{name}__{_weight_keyword(last)}"
-    if not has_fit_parameter(classifier, "sample_weight"):
-        raise ValueError(f"{type(classifier).__name__}.fit takes no sample_weight; drop it or use another classifier.")
-    return "sample_weight"

@@ -14,8 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from fedecomp.api import Fitted, decompose_all
 from fedecomp.estimators.base import ModelEstimator
+from fedecomp.estimators.labels import refuse_quantities
 from fedecomp.estimators.ridge import signed_power
 from fedecomp.estimators.stacking import Energies
+from fedecomp.estimators.tables import check_input_features
+
+SHARE_ONE_MODEL = "For a regression, pass per_class=False, which fits one model on all samples."
 
 
 def sample_lengths(fit: Fitted, X: Any) -> np.ndarray:
@@ -33,8 +37,12 @@ class ModelFeatures(TransformerMixin, ModelEstimator):
     columns_: Sequence[Any]
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """One name per feature: the column's, after its model's class if there is a model per class."""
+        """One name per feature: the column's, after its model's class if there is a model per class.
+
+        `input_features` is only checked against the training table.
+        """
         check_is_fitted(self, "models_")
+        check_input_features(self, input_features)
         owners = [f"{label}: " for label in self.classes_] if hasattr(self, "classes_") else [""]
         return np.array([f"{owner}{column}" for owner in owners for column in self.columns_], dtype=object)
 
@@ -74,8 +82,8 @@ class FreeEnergyFeatures(ModelFeatures):
     ----------
     model : the declared model. Its arguments are the nested parameters `model__NAME`.
     granularity, keep : how finely to split the free energy, as in `Fitted.decompose`.
-    per_class : if false, fit one model on all samples and ignore `y`.
-    normalize : divide a row by its sample's length: the elements of its plates, counts included.
+    per_class : if false, fit one model on all samples and ignore `y`, as a regression needs.
+    normalize : divide a row by its sample's length: the observed elements of its plates, counts included.
     power : then raise each term's magnitude to this power, keeping its sign.
     l2 : then scale each row to unit norm.
     max_iter, tol, n_init, random_state and the other options of `Model.fit` : as there.
@@ -97,6 +105,8 @@ class FreeEnergyFeatures(ModelFeatures):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the models."""
+        if self.per_class:
+            refuse_quantities(y, SHARE_ONE_MODEL)
         return self._fit(X, y, sample_weight)
 
     def transform(self, X: Any) -> np.ndarray:

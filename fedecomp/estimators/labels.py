@@ -5,14 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
 
 from fedecomp.api.fitting import checked_weights
+from fedecomp.data.tables import as_column
 from fedecomp.errors import DataError
+
+FEW_CLASSES = 20  # Up to this many whole numbers are always taken for classes.
+RARE = 2  # A value with at most this many samples is rare.
+RARE_SHARE = 0.2  # Classes are not rare more often than this.
 
 
 def check_weights(sample_weight: Any, samples: int) -> np.ndarray:
@@ -45,6 +51,67 @@ def check_labels(y: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if empty:
         raise DataError(f"Every sample of class {empty[0]!r} has weight 0; drop those samples or give them weight.")
     return classes, codes
+
+
+def class_prior(codes: np.ndarray, weight: np.ndarray, priors: Any = None) -> np.ndarray:
+    """The classes' probabilities, (classes,): their shares of the weight, unless `priors` is "equal" or lists them."""
+    shares = np.bincount(codes, weight) / weight.sum()
+    if priors is None:
+        return shares
+    if isinstance(priors, str) and priors == "equal":
+        return np.full(len(shares), 1 / len(shares))
+    given = np.array(priors)
+    if (
+        given.dtype.kind not in "iuf"
+        or given.shape != shares.shape
+        or given.min() < 0
+        or not np.isclose(given.sum(), 1)
+    ):
+        raise ValueError(
+            f'priors must be None, "equal", or {len(shares)} probabilities that sum to 1, one for each class in '
+            f"sorted order; got {priors!r}."
+        )
+    return given.astype(float)
+
+
+def refuse_quantities(y: Any, remedy: str) -> None:
+    """Raise if `y` looks like the target of a regression, which a transformer in a pipeline is handed as well.
+
+    Text and categorical series are classes. Whole numbers are, unless `_is_quantity`.
+    """
+    column = as_column(y)
+    if column is not None and column.dtype in (nw.Categorical, nw.Enum):
+        return
+    values = np.asarray(y)
+    if values.dtype.kind not in "iuf" or not values.ndim or not np.isfinite(values).all():
+        return
+    if (kind := type_of_target(values, input_name="y")) not in ("binary", "multiclass"):
+        raise DataError(f"Unknown label type: {kind}. A model for each class needs one label per sample. {remedy}")
+    distinct, counts = np.unique(values, return_counts=True)
+    if _is_quantity(distinct, counts):
+        raise DataError(
+            f"y has {len(distinct)} distinct numbers, {np.sum(counts <= RARE)} of them in at most {RARE} samples. It "
+            f"looks like a quantity, yet each number would get a model of its own. {remedy} If the numbers do name "
+            "classes, pass them as text: y.astype(str)."
+        )
+
+
+def _is_quantity(distinct: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether sorted whole numbers with these frequencies measure something, and do not name classes.
+
+    Their number does not tell: a hundred classes are common. But classes have samples enough to learn from, and a
+    class's size says nothing about the next one's. A quantity leaves many values rare. Or, where samples abound, it
+    has a histogram: neighbours are about as frequent, and the tails thin out into rare values with gaps between them.
+    """
+    rare_share = np.mean(counts <= RARE)
+    if len(distinct) <= FEW_CLASSES or rare_share == 0:
+        return False
+    if rare_share > RARE_SHARE:
+        return True
+    sizes = np.log(counts) - np.log(counts).mean()
+    autocorrelation = sizes[1:] @ sizes[:-1] / (sizes @ sizes)
+    has_gaps = np.diff(distinct).max() > 1
+    return bool(has_gaps and autocorrelation > 0.5)
 
 
 class LogitClassifier(ClassifierMixin):

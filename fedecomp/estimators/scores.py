@@ -9,9 +9,10 @@ import numpy as np
 from scipy.special import logsumexp
 
 from fedecomp.api import free_energy_all, scores_all
+from fedecomp.data import count_samples
 from fedecomp.errors import DataError
-from fedecomp.estimators.features import ModelFeatures, sample_lengths
-from fedecomp.estimators.labels import check_labels, check_weights
+from fedecomp.estimators.features import SHARE_ONE_MODEL, ModelFeatures, sample_lengths
+from fedecomp.estimators.labels import check_labels, check_weights, class_prior, refuse_quantities
 from fedecomp.estimators.tables import as_data
 
 
@@ -44,7 +45,8 @@ class ScoreFeatures(ModelFeatures):
         self._check_options()
         X = as_data(X)
         self._learn(X, y, sample_weight)
-        values, self.columns_ = self._scores(X)
+        with self._reading(X) as X:
+            values, self.columns_ = self._scores(X)
         weight = check_weights(sample_weight, len(values))
         self.information_ = np.einsum("i,ij,ij->j", weight / weight.sum(), values, values)
         # No sample of the training set whitens to more than this. Without the limit, one word that training never
@@ -91,6 +93,8 @@ class FisherFeatures(ScoreFeatures):
     per_class: bool = False
 
     def _learn(self, X: Any, y: Any, sample_weight: Any) -> None:
+        if self.per_class:
+            refuse_quantities(y, SHARE_ONE_MODEL)
         self._fit_models(X, y, sample_weight, self.per_class)
 
 
@@ -110,11 +114,12 @@ class TOPFeatures(ScoreFeatures):
         return np.array([*(f"{label}: log odds" for label in labels), *scores], dtype=object)
 
     def _learn(self, X: Any, y: Any, sample_weight: Any) -> None:
+        refuse_quantities(y, "For a regression, use FisherFeatures with per_class=False.")
         self._fit_models(X, y, sample_weight, per_class=True)
         if len(self.classes_) < 2:
             raise DataError("TOPFeatures needs two classes or more for its log odds; y has 1 class.")
-        weight = check_weights(sample_weight, len(np.asarray(y)))
-        self.class_prior_ = np.bincount(check_labels(y, weight)[1], weight) / weight.sum()
+        weight = check_weights(sample_weight, count_samples(X))
+        self.class_prior_ = class_prior(check_labels(y, weight)[1], weight)
 
     def _arrange(self, X: Any, scores: list[np.ndarray]) -> list[np.ndarray]:
         joint = np.log(self.class_prior_) - free_energy_all(self.models_, X)

@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights
+from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights, class_prior
 from fedecomp.estimators.ridge import Kernel, Problem, Scaling, Trial, fit_ridge
 from fedecomp.learning.options import generator
 
@@ -87,7 +87,7 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         X, y = validate_data(self, X, y, dtype=(np.float64, np.float32))
         weight = check_weights(sample_weight, len(X))
         self.classes_, codes = check_labels(y, weight)
-        self.log_prior_ = np.log(np.bincount(codes, weight) / weight.sum())
+        self.log_prior_ = np.log(class_prior(codes, weight))
         problem, energies = self._pose(X, codes, weight / weight[weight > 0].mean(), held_out)
         self.landmarks_ = problem.landmarks
         votes = self._votes(len(problem.rows), energies)

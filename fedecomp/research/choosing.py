@@ -16,6 +16,7 @@ from fedecomp.data import count_samples, take_samples
 from fedecomp.estimators import FreeEnergyFeatures, StackedRidgeClassifier
 from fedecomp.estimators.folds import hold_out
 from fedecomp.estimators.labels import check_labels
+from fedecomp.estimators.tables import as_data
 from fedecomp.learning.options import generator
 
 Term = tuple[str, str]  # (kind, factor)
@@ -54,11 +55,12 @@ def choose_granularity(
     """
     if not isinstance(budget, int | np.integer):
         raise ValueError(f"budget must be a whole number of columns; got {budget!r}.")
+    X = as_data(X)
     weight = np.ones(count_samples(X))
     codes = check_labels(y, weight)[1]
     keep = (axes,) if isinstance(axes, str) else tuple(axes)
     features = FreeEnergyFeatures(model, "configuration", keep, power=1, l2=False, random_state=random_state, **options)
-    layout = _Layout(features.fit(X, y).columns_, len(features.models_))
+    layout = _Layout(features._fit(X, y, None).columns_, len(features.models_))
     start = ((),) * len(layout.terms)
     if layout.size(start) > budget:
         raise ValueError(

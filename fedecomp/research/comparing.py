@@ -17,6 +17,7 @@ from fedecomp.api import Model
 from fedecomp.data import count_samples, take_samples
 from fedecomp.estimators import FreeEnergyFeatures, StackedRidgeClassifier
 from fedecomp.estimators.labels import check_labels
+from fedecomp.estimators.tables import as_data
 
 KINDS = ("both", "entropy", "cross_entropy")
 
@@ -35,7 +36,7 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Sequence[Row]):
-    """A table of `Row`s. The rows whose granularity is "generative" are the rule that the lowest free energy wins."""
+    """A table of `Row`s. The rows whose granularity is "generative" are `GenerativeClassifier` on the same models."""
 
     rows: tuple[Row, ...]
 
@@ -91,6 +92,7 @@ def compare_granularities(
     kinds = (kinds,) if isinstance(kinds, str) else tuple(kinds)
     if not kinds or not set(kinds) <= set(KINDS):
         raise ValueError(f"kinds must be among {KINDS}; got {kinds}.")
+    X = as_data(X)
     classes, codes = check_labels(y, np.ones(count_samples(X)))
     y = classes[codes]
     if classifier is None:
@@ -133,11 +135,12 @@ def _score(
     y_test: np.ndarray,
 ) -> Iterator[tuple[str, str, int, float]]:
     """Fit the models on one fold, and yield (granularity, kind, columns, accuracy) for each setting."""
-    fits = features.set_params(granularity="total").fit(X_train, y_train).models_
+    fits = features.set_params(granularity="total")._fit(X_train, y_train, None).models_
     layouts = {name: fits[0].columns(granularity, features.keep) for name, granularity in granularities.items()}
     if features.per_class:
-        lowest = features._describe(X_test)[1].free_energy.argmin(axis=1)
-        yield "generative", "both", len(fits), float(np.mean(features.classes_[lowest] == y_test))
+        counts = np.unique(y_train, return_counts=True)[1]
+        best = np.argmax(np.log(counts) - features._describe(X_test)[1].free_energy, axis=1)
+        yield "generative", "both", len(fits), float(np.mean(features.classes_[best] == y_test))
     for name, granularity in granularities.items():
         features.set_params(granularity=granularity)
         values = [features._describe(X)[0] for X in (X_train, X_test)]
