@@ -61,7 +61,9 @@ def test_blocks_and_moments_equal_a_loop_over_samples(seed, any_slabs):
     np.testing.assert_array_equal(block.present.get("x", known), known)
     for axis, plate in enumerate(plates, len(own)):
         assert data.subset(kept).lengths[plate].tolist() == [X[row].shape[axis] for row in kept]
-    assert data.sample_lengths().tolist() == [np.prod(x.shape[len(own) :]) for x in X]
+    assert data.sample_lengths().tolist() == [
+        (~np.isnan(x)).any(tuple(range(len(own)))).sum() if plates else 1 for x in X
+    ]
 
     weights = rng.integers(3, size=7)
     cells = int(np.prod(values.shape[: len(own)]))

@@ -52,7 +52,7 @@ def codes(X, spec):
         pd.Series(pd.to_datetime(["2021", "2020", None, "2021"])),
         pd.Categorical(["a", "z", None, "a"], categories=["z", "a"]),
         pd.DataFrame({"x": pd.Categorical([10, 30, None, 10], categories=[30, 10])}),
-        [{"x": "b"}, {"x": "a"}, {}, {"x": "b"}],
+        [{"x": "b"}, {"x": "a"}, {}, {"x": np.array("b")}],
     ],
 )
 def test_every_spelling_gives_the_clean_codes(X):

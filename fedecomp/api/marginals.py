@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from scipy.sparse import issparse
 
 from fedecomp.api.results import Bound, ask
-from fedecomp.data import Dataset
+from fedecomp.data import Dataset, is_named
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Variable
 from fedecomp.inference.queries import end_to_end
@@ -25,7 +25,7 @@ def _lengths(data: Dataset, variable: Variable, categories: Mapping[str, int]) -
 
 def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) -> dict[str, Any]:
     """Each variable as one array, or as a list with an array for each sample where lengths differ."""
-    plan, data = bound.schema.plan, bound.schema.encode(X)
+    plan, data = bound.schema.plan, bound.schema.encode(X).untrimmed()
     graph = plan.graph
     hidden = [
         name
@@ -39,7 +39,7 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
     bags = [
         v for v in graph.declared.values() if v.counts and any(v.plates[-1] in graph.declared[n].plates for n in names)
     ]
-    inputs = [X.get(bag.name) if isinstance(X, Mapping) else X for bag in bags]
+    inputs = [X.get(bag.name) if is_named(X) else X for bag in bags]
     dense = not any(issparse(x) or (isinstance(x, list) and issparse(x[0])) for x in inputs) if bags else None
     lengths = {
         name: _lengths(data, graph.declared[name], {b.plates[-1]: b.states for b in bags if dense}) for name in names

@@ -143,6 +143,8 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
                 f"{size / 2**30:,.0f} GiB; the limit is "
                 f'{MAX_RESULT_BYTES >> 30}. Pass fewer samples at a time, or use a coarser granularity such as "state".'
             )
+        if reader.whole_plates:
+            data = data.untrimmed(reader.whole_plates)
         for plate, length in reader.whole_plates.items():
             for sample in np.flatnonzero(data.lengths[plate] != length)[:1]:
                 raise DataError(

@@ -91,7 +91,7 @@ def settle_input(graph: Graph, source: Source, variable: Variable) -> Input:
 
 
 def common_lengths(data: Dataset) -> dict[str, int]:
-    return {plate: int(n[0]) for plate, n in data.lengths.items() if 0 < n.min() == n.max()}
+    return {plate: int(n[0]) for plate, n in data.passed_lengths.items() if 0 < n.min() == n.max()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,10 +131,12 @@ class Schema:
     def _encode(self, source: Source) -> Dataset:
         graph = self.plan.graph
         supports = {spec.name: support for spec in self.inputs if (support := _support(graph[spec.name]))}
-        data = source.encode(self.inputs, {plate: length for plate, length in graph.plates.items() if length}, supports)
+        fixed = {plate: length for plate, length in graph.plates.items() if length}
+        covariates = [spec.name for spec in self.inputs if graph[spec.name].role == "given"]
+        data = source.encode(self.inputs, fixed, supports, covariates, padded=graph.plates.keys() - fixed)
         indices = {step: bounds for name, bounds in data.extent.items() for step in (name, lagged(name))}
         used = set().union(*(link.inputs for factor in graph.factors for link in factor.links))
-        for plate, lengths in data.lengths.items():
+        for plate, lengths in data.passed_lengths.items():
             if plate_dim(plate) in used and not graph.plates[plate]:
                 indices[plate_dim(plate)] = (0, max(int(lengths.max()), 1) - 1)
         if indices:

@@ -1,6 +1,6 @@
 """Checked samples, and the padded blocks that compiled code reads."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fedecomp.data.bags import Bags
 from fedecomp.data.inputs import Block
-from fedecomp.data.stores import Rows, pick
+from fedecomp.data.stores import Length, Rows, pick
 from fedecomp.data.values import Values
 
 
@@ -21,6 +21,7 @@ class Dataset:
         lengths: Each sample's length along each plate. For a bag's plate, the most non-zeros in any of its bags.
         missing: By input, 0 if no value is missing, 1 if only whole elements are, 2 if parts of elements are.
         extent: The least and the greatest value of each "integer" input.
+        covariates: The inputs that are given, not observed.
     """
 
     lengths: dict[str, np.ndarray]
@@ -28,6 +29,9 @@ class Dataset:
     extent: dict[str, tuple[int, int]]
     _inputs: dict[str, Values | Bags]
     _rows: Rows
+    covariates: Collection[str] = ()
+    _padded: "Dataset | None" = None
+    _trimmed: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,9 +39,47 @@ class Dataset:
     def _stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if isinstance(self._rows, range) else self._rows[indices]
 
-    def untrimmed(self) -> "Dataset":
-        """The samples with every step that was passed, for results that have an entry for each step."""
-        return self
+    def _observed(self, sources: Collection[Values | Bags]) -> Collection[Values | Bags]:
+        """Those of these inputs that are observations, or all if they are all covariates."""
+        return [source for source in sources if source.spec.name not in self.covariates] or sources
+
+    def trimmed(self, plates: Collection[str]) -> "Dataset":
+        """All samples, each ending at its last observation along these plates.
+
+        Refuses the missing values that are left in an input which must have all of its values.
+        """
+        ends: dict[str, Length] = {}
+        for plate in plates:
+            sources = [source for source in self._inputs.values() if plate in source.spec.axes]
+            whole = any(source.spec.counts or plate in source.spec.own_axes for source in sources)
+            observed = cast(list[Values], self._observed(sources))
+            if whole or not observed or not all(source.missing for source in observed):
+                continue
+            end = np.max([source.coverage.ends[source.spec.plates.index(plate)] for source in observed], axis=0)
+            if (end < self.lengths[plate]).any():
+                ends[plate] = int(end[0]) if (end == end[0]).all() else end
+        inputs = {name: s.trimmed(ends) if isinstance(s, Values) else s for name, s in self._inputs.items()}
+        for source in inputs.values():
+            if isinstance(source, Values):
+                source.check_present()
+        if not ends:
+            return self
+        lengths = self.lengths | {plate: np.full(len(self), end, np.int64) for plate, end in ends.items()}
+        missing = {name: source.missing for name, source in inputs.items()}
+        return replace(self, lengths=lengths, missing=missing, _inputs=inputs, _padded=self, _trimmed=tuple(ends))
+
+    def untrimmed(self, plates: Collection[str] | None = None) -> "Dataset":
+        """All samples, with every step that was passed along `plates`, or along every plate."""
+        if self._padded is None:
+            return self
+        return self._padded.trimmed(() if plates is None else set(self._trimmed).difference(plates))
+
+    @property
+    def passed_lengths(self) -> dict[str, np.ndarray]:
+        """`lengths` before the padding was cut off."""
+        if self._padded is None:
+            return self.lengths
+        return {plate: pick(length, self._rows) for plate, length in self._padded.lengths.items()}
 
     def subset(self, indices: ArrayLike) -> "Dataset":
         """A view of these samples, with the whole's `missing` and `extent`."""
@@ -49,13 +91,14 @@ class Dataset:
         """Stretches of these samples, each as a sample of its own. All inputs must stand in the only plate."""
         rows = self._stored_rows(samples)
         inputs = {name: cast(Values, source).cut(rows, starts, lengths) for name, source in self._inputs.items()}
-        return Dataset(dict.fromkeys(self.lengths, lengths), self.missing, self.extent, dict(inputs), range(len(rows)))
+        stretched = dict.fromkeys(self.lengths, lengths)
+        return replace(self, lengths=stretched, _inputs=dict(inputs), _rows=range(len(rows)), _padded=None)
 
     def sample_lengths(self) -> np.ndarray:
-        """The elements of each sample's plates, counts included: the most in any input with plates, or else 1."""
+        """Each sample's observed elements, counts included: the most in any input with plates, or else 1."""
         plated = [source for source in self._inputs.values() if source.spec.plates]
         lengths = np.full(len(self), 0.0 if plated else 1.0)
-        for source in plated:
+        for source in self._observed(plated):
             np.maximum(lengths, pick(source.sample_lengths(), self._rows), out=lengths)
         return lengths
 
@@ -64,7 +107,7 @@ class Dataset:
         found = np.zeros(len(self), bool)
         for source in self._inputs.values():
             if isinstance(source, Values) and source.missing == 2:
-                found |= pick(source.partly_missing(), self._rows)
+                found |= pick(source.coverage.partly, self._rows)
         return found
 
     def density(self, name: str) -> float:

@@ -1,71 +1,57 @@
-"""Cutting off the missing values that pad a sample's end.
+"""Where an input's values are missing, and where a sample ends if missing values pad it.
 
-An element without an observation still has latents, and those have terms. Where samples are compared by their terms,
-the padding has to go before the model sees it.
+A step without an observation still has latents, and those have terms. So that a padded sequence gives what the
+sequence alone gives, the steps after its last observation are cut off before the model sees it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from fedecomp.data.inputs import Input
-from fedecomp.data.stores import Length, Store, slabs
+from fedecomp.data.stores import Length, Rows, pick
 
 
-@dataclass(frozen=True, eq=False)
-class Unpadded:
-    """`X` in any form, marked to be read without its padding, except along the plates `kept`."""
+class Coverage(NamedTuple):
+    """What each sample shows of one input. An element is observed if any of its cells is.
 
-    X: Any
-    kept: tuple[str, ...] = ()
-
-
-def without_padding(
-    inputs: Sequence[Input],
-    stores: Sequence[Store],
-    lengths: Mapping[str, Length],
-    kept: Collection[str],
-    covariates: Collection[str],
-) -> tuple[list[Store], dict[str, Length]]:
-    """The stores and the axes' lengths, with each sample ending at its last observation along each plate.
-
-    Args:
-        kept: The plates that are left as they are.
-        covariates: The inputs that are no observations. They are cut where the observations end.
+    Attributes:
+        observed: The number of observed elements, (samples,).
+        partly: Whether some element is observed only in part, (samples,).
+        ends: One more than the last index along each plate at which an element is observed, (plates, samples).
     """
-    cut, lengths = list(stores), dict(lengths)
-    plates = dict.fromkeys(plate for spec in inputs for plate in spec.plates if plate not in kept)
-    for plate in plates:
-        inside = {index: spec for index, spec in enumerate(inputs) if plate in spec.plates}
-        observed = [index for index, spec in inside.items() if spec.name not in covariates]
-        if not observed or any(spec.counts for spec in inside.values()):
-            continue
-        for index, spec in inside.items():
-            cut[index] = cut[index].completed([lengths[axis] for axis in spec.axes])
-        ends = np.max([_ends(cut[index], inside[index].axes.index(plate)) for index in observed], axis=0)
-        if np.all(ends == lengths[plate]):
-            continue
-        for index, spec in inside.items():
-            cut[index] = cut[index].cut(np.arange(len(ends)), spec.axes.index(plate), np.zeros_like(ends), ends)
-        lengths[plate] = ends
-    return cut, lengths
 
+    observed: np.ndarray
+    partly: np.ndarray
+    ends: np.ndarray
 
-def _ends(store: Store, axis: int) -> np.ndarray:
-    """For each sample, one more than the last index along `axis` that holds a value: (samples,)."""
-    ends = np.array(np.broadcast_to(store.lengths[axis], store.count), np.int64)
-    axes = tuple(range(len(store.lengths)))
-    others = axes[:axis] + axes[axis + 1 :]
-    for rows in slabs(range(store.count), store.cells()):
-        if _present(store, store.flat(rows, axes)).all():
-            continue
-        for row in rows:
-            filled = np.flatnonzero(_present(store, store.sample(row)).any(axis=others))
-            ends[row] = filled[-1] + 1 if len(filled) else 0
-    return ends
+    @classmethod
+    def complete(cls, lengths: Sequence[Length], count: int) -> "Coverage":
+        """That of samples without a missing value, whose plates have these lengths."""
+        ends = np.array([np.broadcast_to(length, count) for length in lengths], np.int64).reshape(len(lengths), count)
+        observed = ends.prod(axis=0)
+        return cls(observed, np.zeros(count, bool), np.where(observed > 0, ends, 0))
 
+    def note(self, rows: Rows, lengths: Sequence[Length], absent: np.ndarray) -> None:
+        """Enter the missing cells of consecutive samples. `absent` is (their elements, cells of one element)."""
+        shape = [np.broadcast_to(pick(length, rows), len(rows)) for length in lengths]
+        sizes = np.broadcast_to(math.prod(shape), len(rows))
+        stops = sizes.cumsum()
+        gaps = np.einsum("ec->e", absent, dtype=np.int32)
+        in_part = np.flatnonzero((gaps > 0) & (gaps < absent.shape[1]))
+        pick(self.partly, rows)[stops.searchsorted(in_part, "right")] = True
 
-def _present(store: Store, cells: np.ndarray) -> np.ndarray:
-    return ~np.isnan(cells) if store.labels is None else cells >= 0
+        seen = np.flatnonzero(gaps < absent.shape[1])
+        counts = np.diff(seen.searchsorted(stops), prepend=0)
+        pick(self.observed, rows)[:] = counts
+        if len(shape) == 1:
+            # With one plate, only each sample's last observed element matters.
+            seen, counts = seen[counts.cumsum()[counts > 0] - 1], counts.clip(max=1)
+        owners = np.arange(len(rows)).repeat(counts)
+        position = seen - (stops - sizes)[owners]
+        for length, all_ends in zip(reversed(shape), self.ends[::-1], strict=True):
+            position, index = np.divmod(position, length[owners])
+            ends = pick(all_ends, rows)
+            ends[:] = 0
+            np.maximum.at(ends, owners, index + 1)

@@ -111,7 +111,11 @@ class Reader:
         except ValueError:
             raise self._uneven(row) from None
         # NumPy would spell the NaN of ["a", NaN] as text.
-        return np.array(value, dtype=object) if is_list(value) and array.dtype.kind in "SU" else array
+        if is_list(value) and array.dtype.kind in "SU":
+            array = np.array(value, dtype=object)
+        if is_list(value) and array.dtype == object and np.ndarray in set(map(type, array.flat)):
+            array = np.frompyfunc(_single_value, 1, 1)(array)
+        return array
 
     def _note_categories(self, categories: list | None) -> None:
         if categories is not None:
@@ -205,6 +209,10 @@ class Reader:
 
 def _is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" or np.can_cast(dtype, float)
+
+
+def _single_value(cell: Any) -> Any:
+    return cell[()] if isinstance(cell, np.ndarray) else cell
 
 
 def _holds_labels(column: nw.Series) -> bool:

@@ -1,6 +1,6 @@
 """The user's `X`: what it says about sizes and categories, and its encoding for a fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -200,13 +200,22 @@ class Source:
         inferred = name not in self._categories and (sized_by_data or labels is not None)
         return replace(spec, size=size, labels=labels, inferred=inferred, columns=columns)
 
-    def encode(self, inputs: Sequence[Input], fixed: Mapping[str, int], supports: Mapping[str, Support]) -> Dataset:
+    def encode(
+        self,
+        inputs: Sequence[Input],
+        fixed: Mapping[str, int],
+        supports: Mapping[str, Support],
+        covariates: Collection[str] = (),
+        padded: Collection[str] = (),
+    ) -> Dataset:
         """Check the data against what a fit expects.
 
         Args:
             fixed: The plates that must have a given length.
             supports: By input, what its values must satisfy. A predicate takes (elements, *own axes), and its
                 result has that shape or lacks its last axes.
+            covariates: The inputs that are given, not observed.
+            padded: The plates along which the steps after a sample's last observation are cut off.
         """
         self._check_single([spec.name for spec in inputs])
         stores = [self._store(spec.name, spec.columns) for spec in inputs]
@@ -227,7 +236,7 @@ class Source:
                     extent[spec.name] = (int(values.low), int(values.high)) if values.low <= values.high else (0, 0)
         lengths = {plate: _per_sample(agreed[plate], self._count) for plate in plates}
         missing = {name: source.missing for name, source in checked.items()}
-        return Dataset(lengths, missing, extent, checked, range(self._count))
+        return Dataset(lengths, missing, extent, checked, range(self._count), covariates).trimmed(padded)
 
     def _width(self, spec: Input) -> int:
         """The number of columns of a counts input."""

@@ -44,6 +44,14 @@ def ranks(sizes: np.ndarray) -> np.ndarray:
     return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
 
 
+def inside(rows: Rows, lengths: Sequence[Length], padded: Sequence[int]) -> np.ndarray:
+    """Which places of (these samples, *padded) lie within the sample's own `lengths`."""
+    mask = np.ones((len(rows), *padded), bool)
+    for grid, length in zip(np.indices(padded, sparse=True), lengths, strict=True):
+        mask &= grid < np.reshape(pick(length, rows), (-1,) + (1,) * len(padded))
+    return mask
+
+
 def unmask(array: np.ndarray) -> np.ndarray:
     """A plain array, with NaN or None where `array` is masked."""
     if not isinstance(array, np.ma.MaskedArray):
@@ -129,6 +137,10 @@ class Store(ABC):
     def sample(self, row: int) -> np.ndarray:
         """The cells of one sample, as a view where possible."""
 
+    @abstractmethod
+    def trimmed(self, lengths: Sequence[Length]) -> "Store":
+        """The store in which each sample ends at these lengths."""
+
     def cut(self, rows: np.ndarray, axis: int, starts: np.ndarray, lengths: np.ndarray) -> "Store":
         """Stretches along one axis of these samples, each as a sample of its own. The other axes are not ragged."""
         sample, before = functools.lru_cache(1)(self.sample), (slice(None),) * axis
@@ -179,8 +191,31 @@ class Stack(Store):
     def completed(self, lengths: Sequence[Length]) -> Store:
         return self
 
+    def trimmed(self, lengths: Sequence[Length]) -> Store:
+        return Padded(**vars(self) | {"lengths": tuple(lengths)})
+
     def stored(self) -> Length:
         return np.diff(self.array.starts) if isinstance(self.array, Compressed) else self.cells()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padded(Stack):
+    """Samples in one array, which fill it only up to their `lengths`."""
+
+    def _dense(self, rows: Rows) -> np.ndarray:
+        corner = tuple(slice(np.max(pick(length, rows), initial=0)) for length in self.lengths)
+        if isinstance(self.array, Compressed):
+            return self.array.dense(rows)[:, *corner]
+        return unmask(pick(self.array[:, *corner], rows))
+
+    def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
+        dense = self._dense(rows).transpose(0, *(axis + 1 for axis in order))
+        lengths = [self.lengths[axis] for axis in order]
+        while lengths and isinstance(lengths[-1], int):
+            lengths.pop()
+        if lengths:
+            dense = dense[inside(rows, lengths, dense.shape[1 : len(lengths) + 1])]
+        return dense.reshape(-1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,6 +252,11 @@ class Ragged(Store):
         for row in absent:
             samples[row] = np.broadcast_to(missing, [n if isinstance(n, int) else n[row] for n in lengths])
         return replace(self, samples=samples, lengths=tuple(lengths), dtype=dtype)
+
+    def trimmed(self, lengths: Sequence[Length]) -> Store:
+        shapes = zip(*(np.broadcast_to(length, self.count).tolist() for length in lengths), strict=True)
+        samples = [self.sample(row)[*map(slice, shape)] for row, shape in enumerate(shapes)]
+        return replace(self, samples=samples, lengths=tuple(lengths))
 
     def stored(self) -> Length:
         return np.array([len(one.values) if isinstance(one, Compressed) else one.size for one in self.samples])

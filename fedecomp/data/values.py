@@ -10,7 +10,8 @@ import numpy as np
 
 from fedecomp.data.inputs import Block, Input, Support
 from fedecomp.data.labels import show, translator
-from fedecomp.data.stores import Length, Rows, Store, pick, slabs
+from fedecomp.data.padding import Coverage
+from fedecomp.data.stores import Length, Rows, Store, inside, pick, slabs
 from fedecomp.errors import DataError
 
 LARGEST_CODE = np.iinfo(np.int32).max - 1
@@ -34,7 +35,7 @@ class Values:
         self.dtype = np.int32 if spec.kind != "real" else np.float32 if store.dtype == np.float32 else np.float64
         self.missing, self.low, self.high = 0, math.inf, -math.inf
         self._fill: np.ndarray | None = None
-        self._partly_missing: np.ndarray | None = None
+        self._coverage: Coverage | None = None
         self._new: list[tuple[int, str]] = []
         for rows in slabs(range(store.count), store.cells()):
             self._check(rows)
@@ -65,8 +66,9 @@ class Values:
             gaps |= self._check_codes(rows, numbers, low, high)
         self.low, self.high = min(self.low, low), max(self.high, high)
         absent = self._absent(numbers) if gaps else None
-        if absent is not None:
-            self._note_missing(rows, absent)
+        if absent is not None and self.missing < 2:
+            cells = absent.reshape(len(absent), -1)
+            self.missing = 2 if (cells != cells[:, :1]).any() else 1
         if self.support is not None:
             self._check_support(rows, numbers, absent, self.support)
 
@@ -91,13 +93,14 @@ class Values:
         self._new.append((int(new.sum()), self._describe(rows, new)))
         return True
 
-    def _note_missing(self, rows: Rows, absent: np.ndarray) -> None:
-        if not self.spec.optional:
-            fix = "Other variables depend on it, so it cannot be missing: fill it in, or drop the sample."
-            self._refuse(rows, absent, "a value", fix)
-        if self.missing < 2:
-            cells = absent.reshape(len(absent), -1)
-            self.missing = 2 if (cells != cells[:, :1]).any() else 1
+    def check_present(self) -> None:
+        """Refuse a missing value if the input must have all of its values."""
+        if self.spec.optional or not self.missing:
+            return
+        for rows in slabs(range(self.store.count), self.store.cells()):
+            if (absent := self._absent(self._numbers(rows))).any():
+                fix = "Other variables depend on it, so it cannot be missing: fill it in, or drop the sample."
+                self._refuse(rows, absent, "a value", fix)
 
     def _check_support(self, rows: Rows, numbers: np.ndarray, absent: np.ndarray | None, support: Support) -> None:
         holds, expected = support
@@ -175,23 +178,41 @@ class Values:
         other.store = self.store.cut(rows, self.order[0], starts, lengths)
         other.elements = int(lengths[0]) if (lengths == lengths[0]).all() else lengths
         other.lengths = [other.elements]
-        other._partly_missing = None
+        other._coverage = None
         return other
 
-    def partly_missing(self) -> np.ndarray:
-        """Whether each sample has an element of which some cells are missing and some are not."""
-        if self._partly_missing is None:
-            found = np.zeros(self.store.count, bool)
-            for rows, table in self._tables(range(self.store.count)):
-                absent = self._absent(table)
-                partly = absent.any(axis=1) & ~absent.all(axis=1)
-                found[np.repeat(rows, pick(self.elements, rows))[partly]] = True
-            self._partly_missing = found
-        return self._partly_missing
+    def trimmed(self, ends: Mapping[str, Length]) -> "Values":
+        """The values with each sample ending at `ends` along those plates."""
+        if ends.keys().isdisjoint(self.spec.plates):
+            return self
+        other = copy.copy(self)
+        other.store = self.store.trimmed(
+            [ends.get(axis, length) for axis, length in zip(self.spec.axes, self.store.lengths, strict=True)]
+        )
+        other.lengths = [other.store.lengths[self.spec.axes.index(plate)] for plate in self.spec.plates]
+        other.elements = math.prod(other.lengths)
+        # A covariate is cut where the observations end, which may be before it does.
+        loses_values = any((end > length).any() for end, length in zip(self.coverage.ends, other.lengths, strict=True))
+        if loses_values:
+            other._coverage = None
+        coverage = other.coverage
+        other.missing = 2 if coverage.partly.any() else int((coverage.observed < other.elements).any())
+        return other
+
+    @property
+    def coverage(self) -> Coverage:
+        if self._coverage is None:
+            coverage = Coverage.complete(self.lengths, self.store.count)
+            if self.missing:
+                for rows, table in self._tables(range(self.store.count)):
+                    if (absent := self._absent(table)).any():
+                        coverage.note(rows, self.lengths, absent)
+            self._coverage = coverage
+        return self._coverage
 
     def sample_lengths(self) -> Length:
-        """Each sample's number of elements."""
-        return self.elements
+        """Each sample's number of observed elements."""
+        return self.coverage.observed if self.missing else self.elements
 
     def moments(self, rows: Rows, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The weighted count, mean and variance of each own cell. `weights` are positive, one for each of `rows`."""
@@ -237,10 +258,7 @@ class Values:
         if isinstance(self.elements, int):
             view[:, *map(slice, self.lengths)] = elements.reshape(len(rows), *self.lengths, *shape)
         else:
-            inside = np.ones((len(rows), *padded), bool)
-            for grid, length in zip(np.indices(padded, sparse=True), self.lengths, strict=True):
-                inside &= grid < np.reshape(pick(length, rows), (-1,) + (1,) * len(padded))
-            view[inside] = elements
+            view[inside(rows, self.lengths, padded)] = elements
         return out
 
 
