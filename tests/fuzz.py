@@ -1,75 +1,205 @@
-"""Fit random models to hostile but valid data, and report crashes, NaN and rising histories.
+"""Check random programs against the judge, and print those that fail as source.
 
-Usage: python tests/fuzz.py --models 1000 --start 0 --kinds 8
+python tests/fuzz.py --models 1000 --start 0
+python tests/fuzz.py --models 100 --hostile 8    # Also fit each to that many kinds of hostile data.
+python tests/fuzz.py --show 17 > failing.py      # Then edit it, and run it with tests/ on the path.
 """
 
 import argparse
+import collections
+import inspect
 import sys
+import time
 import traceback
+import warnings
 
-import jax
+import engine_q
 import numpy as np
-from checks import assert_sums_to, fit
-from random_models import draw_data, draw_network, draw_q, exact_q, random_model
+from checks import assert_sums_to
+from judge import Judge
+from random_programs import random_program
+from sklearn.exceptions import ConvergenceWarning
 
-LENGTHS = (1, 6, 2, 8, 1, 5, 8, 3)
-# Each takes the values of a Gaussian input and a number for each channel, between -1 and 1.
+import fedecomp as fd
+
+TOLERANCE = 1e-8
+STEPS = 4
+HOSTILE_LENGTHS = (1, 6, 2, 8, 1, 5, 8, 3)
+# Each takes the values of a real input and a number for each channel, between -1 and 1.
 HOSTILE = {
     "plain": lambda x, knob: x,
     "constant": lambda x, knob: 0 * x + knob,
     "zeros": lambda x, knob: 0 * x,
     "three values": lambda x, knob: np.clip(np.round(x), -1, 1),
-    "collinear": lambda x, knob: x[..., :1] * knob + 0 * x,
+    "collinear": lambda x, knob: x[..., :1] * knob + 0 * x if np.ndim(knob) else x,
     "far from zero": lambda x, knob: x + 1e9 * knob,
     "odd units": lambda x, knob: x * 10 ** (8 * knob),
     "outliers": lambda x, knob: np.where(x > 1.5, 1e6, x),
 }
 
 
-def hostile_data(network, rng, kind):
-    """Training and new data of one hostile kind. Discrete inputs are often constant, and Poisson counts huge."""
-    X = draw_data(network, rng, 2 * LENGTHS, missing=rng.choice([0.1, 0.5]))
-    for node in network:
-        knob = rng.uniform(-1, 1, node.size)
-        factor = rng.choice([0, 1, 1000 if node.kind == "poisson" else 1])
-        for sample in X:
-            if not node.hidden:
-                values = sample[node.name]
-                sample[node.name] = HOSTILE[kind](values, knob) if node.gaussian else values * factor
-    return X[: len(LENGTHS)], X[len(LENGTHS) :]
+def assert_close(actual, expected, what):
+    assert np.allclose(actual, expected, rtol=TOLERANCE, atol=TOLERANCE), f"{what}: {actual} against {expected}"
 
 
-def failures(seed, kinds=None):
-    """Fit one random model, under one random Q, to all hostile kinds of data or to that many. Return the faults."""
-    network, rng = draw_network(seed), np.random.default_rng(seed)
-    q = [None, exact_q(network), draw_q(network, rng)][rng.integers(3)]
-    model = random_model(network) if q is None else random_model(network).with_q(q)
-    found = []
-    for start, kind in enumerate(HOSTILE if kinds is None else np.roll(list(HOSTILE), -seed)[:kinds]):
-        X, unseen = hostile_data(network, rng, kind)
+def assert_at_least(actual, least, what):
+    assert np.all(actual >= least - TOLERANCE * (1 + np.abs(least))), f"{what}: {actual} against {least}"
+
+
+def honest_fit(model, X, steps, **options):
+    """Take all the steps, none of which may raise the objective, be undone, or end the fit."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        fitted = model.fit(X, max_iter=steps, tol=0, **options)
+    complaints = [str(w.message) for w in caught if issubclass(w.category, RuntimeWarning)]
+    assert not complaints, f"the fit warns: {complaints}"
+    history = fitted.history
+    assert len(history) == steps, f"the fit stopped early: {history}"
+    assert np.isfinite(history).all(), f"the objective is not finite: {history}"
+    assert_at_least(history[:-1], history[1:], "the objective rose")
+    return fitted
+
+
+def may_be_refused(judge, q):
+    """Whether Q has a block that the manual allows to be refused: one with real latents, or with plates that cross."""
+    for block in q.blocks if q is not None else ():
+        variables = [judge.variables[name] for name in block.names]
+        deepest = max((variable.plates for variable in variables), key=len)
+        plain = all(v.states and v.plates == deepest[: len(v.plates)] for v in variables)
+        if block.kind != "point" and not plain:
+            return True
+    return False
+
+
+def first_accepted(judge, model, qs, X):
+    for q in qs:
         try:
-            fitted = fit(model, X, max_iter=25, tol=0, random_state=start)
-            assert_sums_to(fitted.decompose(unseen, "state"), fitted.free_energy(unseen))
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            found.append(f"seed {seed}, {kind}: {type(error).__name__} in {place.name}: {str(error)[:200]}")
-    return found
+            model.with_q(q).explain(X)
+        except (fd.DeclarationError, fd.LimitError):
+            if not may_be_refused(judge, q):
+                raise
+        else:
+            return model.with_q(q)
+    raise AssertionError("every Q was refused")
+
+
+def is_one_block(judge, q):
+    """Whether no factor joins hidden variables of different blocks, each of which is exact."""
+    blocks = [set(block.names) for block in q.blocks if block.kind in ("joint", "chain")]
+    hidden = {name for name, variable in judge.variables.items() if variable.role == "latent"}
+    hidden |= {name for block in q.blocks for name in block.names}
+    hidden |= {
+        name for name, v in judge.variables.items() if v.role == "observed" and v.states and judge.has_children(name)
+    }
+    scopes = ({name for _, name in keys} & hidden for keys in judge.reads.values())
+    return all(any(scope <= block for block in blocks) for scope in scopes if scope)
+
+
+def check_inference(judge, fitted, X, granularity):
+    """Hold F against the judge. Returns each sample's F, -log p(x), and the kind of Q: "exact", "bound" or "point"."""
+    params, q = fitted.params, engine_q.chosen_q(fitted, X)
+    readings = engine_q.read(fitted, X, granularity)
+    joints = [judge.joint(params, sample) for sample in X]
+    energy = np.array([reading.free_energy for reading in readings])
+    evidence = np.array([joint.evidence() for joint in joints])
+    if any(block.kind == "point" for block in q.blocks):
+        kind = "point"
+    else:
+        kind = "exact" if readings[0].is_exact or is_one_block(judge, q) else "bound"
+        assert_at_least(energy, evidence, "F is below -log p")
+    if kind == "exact":
+        assert_close(energy, evidence, "an exact Q's F is not -log p")
+    for sample, joint, reading in zip(X, joints, readings, strict=True):
+        joint = judge.joint(params, sample, reading.q.points) if reading.q.points else joint
+        assert_close(reading.free_energy, joint.free_energy(reading.q), "F is not the judge's F of that Q")
+        assert_close(reading.terms.sum(), reading.free_energy, "the terms do not sum to F")
+    return energy, evidence, kind
+
+
+def check(model, params, X, qs, seed=0):
+    """Check one program, and return the kind of its Q. The seed chooses among the ways to ask for results."""
+    judge = Judge(model, X)
+    # Zeros can rule a random sample out.
+    before = judge.evidence(params)
+    X, before = [x for x, energy in zip(X, before, strict=True) if energy < np.inf], before[before < np.inf]
+    if not X:
+        return None
+    model = first_accepted(judge, model, qs, X)
+    fitted = honest_fit(model, X, STEPS, init=params, random_state=0)
+    judged = model.with_params(params) if seed % 7 == 0 else fitted
+    granularity = ("state", "factor", "configuration", "factor", "state")[seed % 5]
+    energy, evidence, kind = check_inference(judge, judged, X, granularity)
+    if judged is fitted and kind != "point" and (log_prior := judge.log_prior(fitted.params)) is not None:
+        assert_at_least(fitted.history[-1], evidence.sum() - log_prior, "the objective is below the judge's")
+        if kind == "exact":
+            assert_close(fitted.history[-1], evidence.sum() - log_prior, "the objective is not the judge's")
+            start = before.sum() - judge.log_prior(params)
+            assert_at_least(start, fitted.history[0], "the first step raised the objective")
+    if seed % 8 == 0:
+        assert_close(judged.decompose(X, granularity).values.sum(1), energy, "decompose does not sum to F")
+    elif seed % 16 == 1:
+        assert_close(judged.free_energy(X), energy, "free_energy is not F")
+    return kind
+
+
+def check_hostile(model, draw, X, qs, kind, seed):
+    """Fit from the library's own start to valid data of one hostile kind, and decompose more of it."""
+    rng, judge = np.random.default_rng(seed), Judge(model, X)
+    plates = len(inspect.signature(draw).parameters) - 1
+    X = [draw(rng, *(length, *rng.integers(1, 4, 1))[:plates]) for length in 2 * HOSTILE_LENGTHS]
+    for name, variable in judge.variables.items():
+        if variable.role == "observed" and variable.family in ("Normal", "MultivariateNormal"):
+            knob = rng.uniform(-1, 1, variable.shape)
+            X = [sample | {name: HOSTILE[kind](sample[name], knob)} for sample in X]
+        elif variable.role == "observed" and (variable.states or variable.family == "Poisson"):
+            factor = rng.choice([0, 1, 1000 if variable.family == "Poisson" else 1])
+            X = [sample | {name: sample[name] * factor} for sample in X]
+    seen, unseen = X[: len(HOSTILE_LENGTHS)], X[len(HOSTILE_LENGTHS) :]
+    fitted = honest_fit(first_accepted(judge, model, qs, seen), seen, 25, random_state=seed)
+    assert_sums_to(fitted.decompose(unseen, "state"), fitted.free_energy(unseen))
+
+
+def script(seed):
+    return f"{random_program(seed)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, seed={seed}))\n"
+
+
+def check_seed(seed, hostile=0):
+    """Check the program of one seed, also on that many kinds of hostile data. Returns the kind of its Q."""
+    program = {"__name__": f"seed{seed}"}
+    exec(compile(random_program(seed), f"seed {seed}", "exec"), program)
+    kind = check(*(program[name] for name in ("model", "params", "X", "qs")), seed)
+    for name in np.roll(list(HOSTILE), -seed)[:hostile]:
+        check_hostile(*(program[name] for name in ("model", "draw", "X", "qs")), name, seed)
+    return kind
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=int, default=1000, help="how many random models to try")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", type=int, default=1000, help="how many programs to try")
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
-    parser.add_argument("--kinds", type=int, help="kinds of data for each model, taken in turn; by default all")
+    parser.add_argument("--seeds", type=int, nargs="+", help="these seeds instead")
+    parser.add_argument("--hostile", type=int, default=0, help="kinds of hostile data for each program, up to 8")
+    parser.add_argument("--show", type=int, metavar="SEED", help="only print this program")
     options = parser.parse_args()
-    failed = 0
-    for seed in range(options.start, options.start + options.models):
-        found = failures(seed, options.kinds)
-        failed += bool(found)
-        print(*found or [f"seed {seed}: ok"], sep="\n", flush=True)
-        jax.clear_caches()  # No two models share compiled code, which would otherwise fill the memory.
-    print(f"{failed} of {options.models} models failed, each on {options.kinds or len(HOSTILE)} data sets")
-    return int(failed > 0)
+    if options.show is not None:
+        print(script(options.show))
+        return 0
+    seeds = options.seeds or range(options.start, options.start + options.models)
+    kinds, failed, begin = collections.Counter(), [], time.process_time()
+    for seed in seeds:
+        started = time.process_time()
+        try:
+            kinds[kind := check_seed(seed, options.hostile)] += 1
+            print(f"seed {seed}: ok, {kind}, {time.process_time() - started:.1f} s", flush=True)
+        except Exception as error:
+            failed.append(seed)
+            calls = " > ".join(frame.name for frame in traceback.extract_tb(error.__traceback__)[2:][-6:])
+            print(f"seed {seed}: FAILED, {type(error).__name__}: {str(error)[:400]} (in {calls})")
+            print(script(seed), flush=True)
+    mean = (time.process_time() - begin) / len(seeds)
+    print(f"{len(failed)} of {len(seeds)} programs failed: {failed}. Passed: {dict(kinds)}. {mean:.1f} s of CPU each.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
