@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fedecomp.inference.executables import Compiled
 from fedecomp.inference.state import Chunk
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, sharing
 
-# The models whose compiled code is kept. Each holds about a thousand memory mappings, and once a process has the 65,530
-# that Linux allows, the next compilation crashes it.
-KEPT_MODELS = 24
+# The models whose compiled functions are kept. The code that those hold is bounded by `executables.Store`.
+KEPT_MODELS = 64
 
 _FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
 # Stacks already keep all cores busy, and handing half of a small loop to another thread costs more than the loop.
@@ -37,7 +36,18 @@ def _quick(level: int) -> dict[str, Any]:
 def parameter_jit(plan: Plan, function: Callable[..., Any]) -> Any:
     """For work on the parameters alone. It cannot be called inside another jit."""
     cells = sum(map(plan.cells, plan.graph.factors)) + sum(v.size for v in plan.graph.variables.values() if v.shared)
-    return jax.jit(function, compiler_options=_FAST_CODE if cells > _SMALL else _quick(int(cells > _TINY)))
+    return Compiled(function, _FAST_CODE if cells > _SMALL else _quick(int(cells > _TINY)))
+
+
+def inline_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that is called both by itself and inside compiled code, of which it then becomes a part."""
+    alone, inside = Compiled(function), jax.jit(function, inline=True)
+
+    def call(*arguments: Any) -> Any:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
+        return (inside if is_traced else alone)(*arguments)
+
+    return call
 
 
 @jax.tree_util.register_dataclass
@@ -57,54 +67,45 @@ class Kernel:
     """Runs `summed, each = function(chunk, own, *common, **static)` for every chunk of a stack, in one call.
 
     A chunk stays in the cache, while a stack pays for dispatch and scratch memory once. `own` and `each` are stacked
-    like the chunks. Threads that meet a new shape together compile it once.
+    like the chunks. `static` names the keyword arguments, for whose values it is compiled.
     """
 
     def __init__(self, function: Callable[..., Any], static: Sequence[str] = (), light: bool = False) -> None:
-        self._function = jax.jit(sharing()(function), static_argnames=static)
+        loop, self._static = functools.partial(_over_chunks, function), frozenset(static)
         self._loops = {
-            (small, serial): jax.jit(
-                self._over_chunks,
-                static_argnames=static,
-                donate_argnums=2,
-                compiler_options=(_quick(1) if small or light else _FAST_CODE) | (_SERIAL if serial else {}),
+            (small, serial): Compiled(
+                loop, (_quick(1) if small or light else _FAST_CODE) | (_SERIAL if serial else {}), donated=[2]
             )
             for small, serial in itertools.product((False, True), repeat=2)
         }
-        self._locks: dict[Any, threading.Lock] = {}
-        self._ready: set[Any] = set()
-
-    def _over_chunks(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
-        inputs, depth = (stack.chunks, own), len(jax.tree.leaves(stack.chunks)[0])
-        function = functools.partial(self._function, **static)
-
-        def one(i: Any) -> Any:
-            return function(
-                *jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False), inputs),
-                *common,
-            )
-
-        def add(i: Any, state: Any) -> Any:
-            summed, each = one(i)
-            results = jax.tree.map(
-                lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, i, 0, allow_negative_indices=False),
-                state[1],
-                each,
-            )
-            return jax.tree.map(lax.add, state[0], summed), results
-
-        summed, each = jax.eval_shape(one, 0)
-        total = jax.tree.map(jnp.zeros_like, summed) if total is None else total
-        state = total, jax.tree.map(lambda x: jnp.zeros((depth, *x.shape), x.dtype), each)
-        return add(0, state) if depth == 1 else lax.fori_loop(0, stack.count, add, state)
 
     def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
         """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
-        loop = self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1]
-        key = (stack.light, stack.chunks.shape, *stack.chunks.weights, *stack.chunks.window, *static.values())
-        if key in self._ready:
-            return loop(stack, own, total, *common, **static)
-        with self._locks.setdefault(key, threading.Lock()):
-            result = loop(stack, own, total, *common, **static)
-            self._ready.add(key)
-        return result
+        assert self._static == static.keys()
+        return self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1](
+            stack, own, total, *common, **static
+        )
+
+
+def _over_chunks(
+    function: Callable[..., Any], stack: Stack, own: Any, total: Any, *common: Any, **static: Any
+) -> tuple[Any, Any]:
+    inputs, depth = (stack.chunks, own), len(jax.tree.leaves(stack.chunks)[0])
+    # Traced once, for the shapes of its results and for the loop.
+    traced = jax.jit(sharing()(functools.partial(function, **static)))
+
+    def one(i: Any) -> Any:
+        row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False), inputs)
+        return traced(*row, *common)
+
+    def add(i: Any, state: Any) -> Any:
+        def put(rows: Any, row: Any) -> Any:
+            return lax.dynamic_update_index_in_dim(rows, row, i, 0, allow_negative_indices=False)
+
+        summed, each = one(i)
+        return jax.tree.map(lax.add, state[0], summed), jax.tree.map(put, state[1], each)
+
+    summed, each = jax.eval_shape(one, 0)
+    total = jax.tree.map(jnp.zeros_like, summed) if total is None else total
+    state = total, jax.tree.map(lambda x: jnp.zeros((depth, *x.shape), x.dtype), each)
+    return add(0, state) if depth == 1 else lax.fori_loop(0, stack.count, add, state)

@@ -1,0 +1,140 @@
+"""All compiled code, in one store that drops what was used least recently.
+
+`jax.jit` keeps an executable for every shape that it has seen. On a CPU each takes megabytes, and three memory mappings
+for each of its loops; once a process has the 65,530 mappings that Linux allows, the next compilation crashes it. So a
+`Compiled` function compiles ahead of time, through a `jax.jit` that it then discards. JAX's own caches forget that jit,
+and the store holds the only reference to the executable.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+# What the store holds as a rule, and the most that it grows to for one job, as (memory mappings, bytes).
+_USUAL = np.array([12_000, 2**29])
+_MOST = np.array([40_000, 2**32])
+# An executable that is asked for again within this many evictions is taken to belong to the job at hand.
+_RECENT = 64
+# What an executable occupies by itself, for each loop, and for each character of its program's text.
+_BASE, _PER_LOOP, _PER_CHARACTER = np.array([12, 2**19]), np.array([3, 2**13]), np.array([0, 16])
+_LARGE_CONSTANT = re.compile(r"\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)")
+
+
+def footprint(executable: jax.stages.Compiled) -> np.ndarray:
+    """An estimate of (memory mappings, bytes), from the optimised program."""
+    text = executable.as_text() or ""
+    cells = sum(math.prod(map(int, shape.split(","))) for shape in _LARGE_CONSTANT.findall(text))
+    return _BASE + _PER_LOOP * text.count(" fusion(") + _PER_CHARACTER * len(text) + [0, 16 * cells]
+
+
+@dataclass(eq=False)
+class _Entry:
+    executable: jax.stages.Compiled
+    footprint: np.ndarray
+    last_used: int
+
+
+class Store:
+    """Bounds the executables of all live `Compiled` functions together.
+
+    A job that needs more code than is usual would evict and compile the same executables in every pass. So the room
+    grows by each executable that comes back soon after its eviction, and shrinks again with each new one.
+    """
+
+    def __init__(self) -> None:
+        self.clock = itertools.count()
+        self._functions: weakref.WeakSet[Compiled] = weakref.WeakSet()
+        self._evicted: deque[int] = deque(maxlen=_RECENT)
+        self._extra_room = np.zeros(2, np.int64)
+        self._lock = threading.RLock()
+
+    def _entries(self) -> list[tuple[Compiled, Hashable, _Entry]]:
+        return [(function, *item) for function in self._functions for item in function.entries.items()]
+
+    def occupied(self) -> np.ndarray:
+        """(memory mappings, bytes)."""
+        with self._lock:
+            return sum((entry.footprint for *_, entry in self._entries()), np.zeros(2, np.int64))
+
+    def add(self, function: Compiled, key: Hashable, executable: jax.stages.Compiled) -> _Entry:
+        new = _Entry(executable, footprint(executable), next(self.clock))
+        with self._lock:
+            came_back = hash((function.number, key)) in self._evicted
+            change = new.footprint if came_back else -new.footprint
+            self._extra_room = np.clip(self._extra_room + change, 0, _MOST - _USUAL)
+            self._shrink_to(_USUAL + self._extra_room - new.footprint)
+            function.entries[key] = new
+            self._functions.add(function)
+        return new
+
+    def _shrink_to(self, room: np.ndarray) -> None:
+        excess = self.occupied() - room
+        for function, key, entry in sorted(self._entries(), key=lambda found: found[2].last_used):
+            if (excess <= 0).all():
+                break
+            del function.entries[key]
+            self._evicted.append(hash((function.number, key)))
+            excess -= entry.footprint
+
+
+STORE = Store()
+
+
+def _signature(arguments: Sequence[Any]) -> Hashable:
+    """All that an executable is specialised to: structure, shapes, types and device."""
+    leaves, structure = jax.tree.flatten(arguments)
+    types = tuple([(x.shape, x.dtype) if hasattr(x, "dtype") else type(x) for x in leaves])
+    if jax.local_device_count() == 1:
+        return structure, types
+    devices = frozenset(x.sharding for x in leaves if getattr(x, "committed", False))
+    return structure, types, devices, jax.default_device.value
+
+
+class Compiled:
+    """A function as `jax.jit` would compile it, with its code in the store. Keyword arguments are static.
+
+    Threads that meet a new shape together compile it once. It cannot be called on tracers.
+
+    Args:
+        options: For XLA.
+        donated: The positions of arguments whose buffers it may reuse.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any] | None = None, donated: Sequence[int] = ()
+    ) -> None:
+        self._function, self._options, self._donated = function, dict(options or {}), tuple(donated)
+        self.number = next(STORE.clock)
+        self.entries: dict[Hashable, _Entry] = {}
+        self._compiling: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def __call__(self, *arguments: Any, **static: Hashable) -> Any:
+        key = _signature(arguments), *static.items()
+        entry = self.entries.get(key) or self._compile(key, arguments, static)
+        entry.last_used = next(STORE.clock)
+        return entry.executable(*arguments)
+
+    def _compile(self, key: Hashable, arguments: Sequence[Any], static: Mapping[str, Hashable]) -> _Entry:
+        def discarded(*arguments: Any) -> Any:
+            return self._function(*arguments, **static)
+
+        discarded.__name__ = getattr(self._function, "__name__", "compiled")
+        with self._lock:
+            turn = self._compiling.setdefault(key, threading.RLock())
+        with turn:
+            if entry := self.entries.get(key):
+                return entry
+            jitted = jax.jit(discarded, donate_argnums=self._donated, compiler_options=self._options)
+            return STORE.add(self, key, jitted.lower(*arguments).compile())
