@@ -9,11 +9,13 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.sparse import issparse
 
-from fedecomp.api.results import Bound, ask
+from fedecomp.api.results import Bound, ask, query_network
 from fedecomp.data import Dataset, is_named
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Variable
+from fedecomp.inference.network import Network
 from fedecomp.inference.queries import end_to_end
+from fedecomp.plan import Plan
 from fedecomp.terms.posteriors import Marginals, as_distribution
 
 
@@ -23,18 +25,35 @@ def _lengths(data: Dataset, variable: Variable, categories: Mapping[str, int]) -
     return np.array(columns, int).reshape(len(columns), len(data)).T
 
 
+def _chosen(plan: Plan, data: Dataset, variables: Sequence[str] | None, form: str) -> list[str]:
+    """The variables that are asked for: by default the latents, and the observed ones that have gaps."""
+    hidden = [
+        name
+        for name, v in plan.graph.declared.items()
+        if v.copies()[0].name in plan.block_of and (v.states or form != "states")
+    ]
+    if variables is None:
+        return [name for name in hidden if data.missing.get(name, 1)]
+    if unknown := [name for name in variables if name not in hidden]:
+        raise DeclarationError(f"variables names {unknown[0]!r}, which Q does not cover. It covers {hidden}.")
+    return list(variables)
+
+
+def _to_read(network: Network, names: Sequence[str]) -> tuple[str, ...]:
+    """These, and all observed variables that the network hides, so that the code does not depend on which have gaps."""
+    return tuple(
+        name
+        for name, v in network.graph.declared.items()
+        if name in names or (v.is_data and v.states and name in network.hidden)
+    )
+
+
 def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) -> dict[str, Any]:
     """Each variable as one array, or as a list with an array for each sample where lengths differ."""
     plan, data = bound.schema.plan, bound.schema.encode(X).untrimmed()
-    graph = plan.graph
-    hidden = [
-        name
-        for name, v in graph.declared.items()
-        if v.copies()[0].name in plan.block_of and (v.states or form != "states")
-    ]
-    names = [name for name in hidden if data.missing.get(name, 1)] if variables is None else list(variables)
-    for name in set(names).difference(hidden):
-        raise DeclarationError(f"variables names {name!r}, which Q does not cover. It covers {hidden}.")
+    graph, names = plan.graph, _chosen(plan, data, variables, form)
+    only_latents = variables is not None and not any(graph.declared[name].is_data for name in names)
+    wanted = tuple(names) if only_latents else _to_read(query_network([bound], data), names)
     # Counts are answered for every category if they came as an array, and for each non-zero if they came sparse.
     bags = [
         v for v in graph.declared.values() if v.counts and any(v.plates[-1] in graph.declared[n].plates for n in names)
@@ -68,7 +87,7 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
             return convert(parts, len(variable.plates) + 1)
         return [convert([part[s] for part in parts], len(variable.plates)) for s in range(len(data))]
 
-    ask([bound], data, Marginals(tuple(names), form), receive, None if form == "states" else end_to_end, dense=dense)
+    ask([bound], data, Marginals(wanted, form), receive, None if form == "states" else end_to_end, dense=dense)
     return {name: finish(name) for name in names}
 
 

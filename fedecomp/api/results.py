@@ -15,8 +15,8 @@ from fedecomp.api.schema import Schema, common_lengths, network_for
 from fedecomp.data import Dataset, Stream, count_samples
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import Layout
-from fedecomp.inference.network import Network, Tables
+from fedecomp.inference.layout import LARGEST_SAMPLE, Layout, sweep_cost
+from fedecomp.inference.network import PARTLY_MISSING, Network, Tables
 from fedecomp.inference.queries import Accuracy, Join, Reader, Receiver, run_query, summed
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
@@ -31,6 +31,10 @@ MAX_RESULT_BYTES = 2**34
 _FEW_COLUMNS, _FEW_TERMS = 256, 2**20
 # How often a result is taken to be asked for, in judging whether faster code repays its compiling.
 _USUAL_CALLS = 30
+# The sweeps that an iterative Q is taken to need, and the cells that are computed in the time that a factor compiles.
+_USUAL_SWEEPS, _CELLS_PER_FACTOR = 20, 2**22
+# The patterns of missing data for which a fit keeps its tables.
+_KEPT_PATTERNS = 4
 
 Features = Decomposition | Scores
 
@@ -46,9 +50,40 @@ class Bound:
     _numbers: dict[Network, tuple[Any, Tables]] = field(default_factory=dict, init=False)
 
     def numbers(self, network: Network) -> tuple[Any, Tables]:
-        if network not in self._numbers:
-            self._numbers[network] = jax.device_put(self.run.shared), network.tabulate(self.run.shared)
-        return self._numbers[network]
+        """The parameters and their tables, on the device."""
+        found = self._numbers.get(network)
+        if found is None:
+            if len(self._numbers) >= _KEPT_PATTERNS:
+                self._numbers.clear()
+            found = self._numbers[network] = jax.device_put(self.run.shared), network.tabulate(self.run.shared)
+        return found
+
+
+def _every_gap(schema: Schema, missing: Mapping[str, int]) -> dict[str, int]:
+    """The pattern in which all is missing that may be."""
+    graph, levels = schema.plan.graph, dict(missing)
+    # A partly missing vector joins the summands of its mean, at a cost that is exponential in their number.
+    summed = {f.variable.name for f in graph.factors if f.event_dims and schema.plan.summands(f)}
+    for spec in schema.inputs:
+        if spec.optional and not graph.declared[spec.name].counts:
+            has_parts = math.prod(spec.shape) > 1 and spec.name not in summed
+            levels[spec.name] = PARTLY_MISSING if has_parts else max(levels.get(spec.name, 0), 1)
+    return levels
+
+
+def query_network(bounds: Sequence[Bound], data: Dataset) -> Network:
+    """The network that answers for this data.
+
+    Each pattern of inputs with gaps has its own, which is compiled. So data with any gap takes the one in which every
+    input may be missing, unless there is so much of it that compiling for its own pattern pays.
+    """
+    schema, dtype = bounds[0].schema, bounds[0].dtype
+    if any(data.missing.values()):
+        general = network_for(schema.plan, _every_gap(schema, data.missing), dtype)
+        cost = sweep_cost(general, data) * len(bounds) * (_USUAL_SWEEPS if general.iterative else 1)
+        if cost <= min(_CELLS_PER_FACTOR * len(general.densities), LARGEST_SAMPLE):
+            return general
+    return network_for(schema.plan, data.missing, dtype)
 
 
 def ask(
@@ -60,7 +95,7 @@ def ask(
     **layout: Any,
 ) -> None:
     """Infer Q for every sample under each of the fits; see `run_query`."""
-    network = network_for(bounds[0].schema.plan, data.missing, bounds[0].dtype)
+    network = query_network(bounds, data)
     passes = len(bounds) * max(_USUAL_CALLS, bounds[0].accuracy.sweeps * network.iterative)
     batches = Batches(Layout(network, data, passes=passes, **layout))
     run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive, join=join)
@@ -127,6 +162,16 @@ def features_for(
     return _reader(_Request(plan, _frozen([granularity, keep, lengths if keep else ()]), build))
 
 
+def _check_lengths(data: Dataset, kept: Mapping[str, int]) -> None:
+    for plate, length in kept.items():
+        differing = np.flatnonzero(data.lengths[plate] != length)
+        if differing.size:
+            raise DataError(
+                f"Sample {differing[0]} has {data.lengths[plate][differing[0]]} elements along {plate!r}, but the fit "
+                f'keeps {length}. Pool the plate into runs, as in keep={{"{plate}": 4}}.'
+            )
+
+
 def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> list[Terms]:
     if isinstance(X, Stream):
         by_fit = zip(*X.map(lambda batch: _features(fits, batch, granularity, keep)), strict=True)
@@ -145,13 +190,7 @@ def _features(fits: Sequence[Fitted], X: Any, granularity: Any, keep: Any) -> li
             )
         if reader.whole_plates:
             data = data.untrimmed(reader.whole_plates)
-        for plate, length in reader.whole_plates.items():
-            for sample in np.flatnonzero(data.lengths[plate] != length)[:1]:
-                raise DataError(
-                    f"Sample {sample} has {data.lengths[plate][sample]} elements along {plate!r}, but "
-                    f"the fit keeps {length}. "
-                    f'Pool the plate into runs, as in keep={{"{plate}": 4}}.'
-                )
+            _check_lengths(data, reader.whole_plates)
         results = np.empty((len(fits), len(data), reader.width), dtype)
 
         def receive(which: int, samples: np.ndarray, _: np.ndarray, values: np.ndarray) -> None:

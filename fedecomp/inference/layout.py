@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ import numpy as np
 from fedecomp.data import Dataset
 from fedecomp.errors import LimitError
 from fedecomp.graph import current
+from fedecomp.inference.kernels import KEPT_MODELS
 from fedecomp.inference.network import Network
 from fedecomp.inference.nodes import node_weights
 from fedecomp.inference.windows import Windows
@@ -22,7 +25,7 @@ from fedecomp.plan import is_temporal
 # All in cells: numbers that a sweep holds at once.
 _CHUNK = {"cpu": 2**16, "other": 2**26}
 _STACK = 3 * 2**19
-_LARGEST_SAMPLE = 2**29
+LARGEST_SAMPLE = 2**29
 _WORTH_A_COMPILATION = 2**22
 # A job under _LIGHT cells over all its passes is compiled quickly, in chunks of at most _SMALL.
 _LIGHT, _SMALL = 2**25, 2**18
@@ -35,6 +38,8 @@ _FEWEST_LANES = 16
 # Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
 _KALMAN, _SMOOTHER_LANES = 8, (128, 2**21)
 _DENSE_SHARE = 0.1
+# A chain's transitions are matrix products, which get through this many cells in the time of one other.
+_MATRIX_SPEEDUP = 8
 # The lengths and margins of windows, in the order in which they are tried. A light job's fit its usual shape.
 _WINDOWS = ((512, 48), (512, 128), (2**12, 2**9), (2**15, 2**12))
 _LIGHT_WINDOWS = ((256, 48), (256, 96))
@@ -116,7 +121,22 @@ class Layout:
         return sum(map(steps, self.buckets))
 
 
-def _widths(network: Network, dense: bool, gaps: bool) -> dict[tuple[str, ...], float]:
+def sweep_cost(network: Network, data: Dataset) -> float:
+    """Roughly the cells that one sweep over all samples computes."""
+    graph = network.graph
+    widths = Counter(_widths(network, False, False))
+    for step in (step for block in network.blocks.values() for step in block.steps if step.chain):
+        widths[graph[step.names[0]].plates] += step.cost // _MATRIX_SPEEDUP
+    ones = np.ones(len(data))
+    elements = {
+        plates: math.prod((graph.capacities.get(p) or data.lengths[p] for p in plates), start=ones).sum()
+        for plates in widths
+    }
+    return float(sum(width * elements[plates] for plates, width in widths.items()))
+
+
+@functools.lru_cache(maxsize=KEPT_MODELS)
+def _widths(network: Network, dense: bool, gaps: bool) -> Mapping[tuple[str, ...], float]:
     """By plates, roughly how many cells each element needs."""
     graph, plan = network.graph, network.plan
     widths: dict[tuple[str, ...], float] = {(): 1}
@@ -271,10 +291,10 @@ def plan_buckets(
 
 
 def _check_size(group: _Group, cells: _Cells) -> None:
-    if cells(group.lengths) > _LARGEST_SAMPLE:
+    if cells(group.lengths) > LARGEST_SAMPLE:
         raise LimitError(
             f"Sample {group.samples[-1]}, with lengths {group.lengths}, needs {cells(group.lengths):,.0f} cells at "
-            f"once; the limit is {_LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks "
+            f"once; the limit is {LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks "
             "(see model.explain)."
         )
 
