@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from contextlib import ExitStack
 
 import jax.numpy as jnp
 import numpy as np
@@ -64,8 +65,32 @@ def test_chains_that_share_a_changing_latent_get_a_valid_q():
     assert (gap > 0).all()
     assert (gap < 2).all()
     assert_sums_to(known.decompose(X), free_energy)
-    with pytest.raises(fd.DeclarationError, match=r"share 'd'.*fd.mean_field\(fd.chain\('z'\)\)"):
+    with pytest.raises(fd.DeclarationError, match=r"'d'.*plate 'time'.*fd.mean_field\(fd.chain\('z'\)\)"):
         driven_chains().with_q(fd.chain("d", "z")).explain(X)
+
+
+@fd.model(data={"x": "unit time"})
+def looking_back(outer):
+    with ExitStack() as plates:
+        for plate in outer:
+            plates.enter_context(fd.plate(plate))
+        d = fd.latent("d", Bernoulli(0.3))
+    with fd.plate("unit"), fd.plate("time"):
+        fd.latent("z", Bernoulli(0.6))
+        fd.observe("x", Normal(0.0, 1.0), then=lambda last: Normal(2.0 * (last.z ^ d), 1.0))
+
+
+@pytest.mark.parametrize("outer", [("time",), ("time", "unit")])
+def test_a_step_back_is_not_joined_with_a_latent_of_other_plates(outer):
+    X = np.random.default_rng(0).normal(1, 1.5, (6, 1, 4))
+    differ = 0.6 * 0.7 + 0.4 * 0.3
+    later = np.log((1 - differ) * norm.pdf(X[:, 0, 1:]) + differ * norm.pdf(X[:, 0, 1:], 2))
+    exact = -norm.logpdf(X[:, 0, 0]) - later.sum(1)
+    known = looking_back(outer).with_params({})
+    assert_allclose(known.free_energy(X), exact + 1, atol=1)
+    assert_sums_to(known.decompose(X), known.free_energy(X))
+    with pytest.raises(fd.DeclarationError, match="different plates"):
+        looking_back(outer).with_q(fd.joint("d", "z")).explain(X)
 
 
 def parity_network(rng, nodes):
@@ -137,6 +162,12 @@ def many_parents(link):
 def test_a_limit_advises_only_a_q_that_helps(link, q, advice):
     with pytest.raises(fd.LimitError, match=advice):
         many_parents(link).with_q(q).explain(np.zeros((2, 30)))
+
+
+def test_a_sum_of_many_selections_is_not_split_by_their_joint_states():
+    known = many_parents(lambda z: Normal(1.0 * z, 1.0)).with_q(fd.mean_field()).with_params({})
+    with pytest.raises(fd.LimitError, match="To split by states, the factor 'x'"):
+        known.decompose(np.zeros((2, 30)), {"x": ("z[0]",)})
 
 
 def test_a_column_cannot_be_changed():

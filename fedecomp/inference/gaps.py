@@ -6,8 +6,8 @@ C = inverse(L[m, m]), padded with zeros. Then, whatever stands in the gaps of r,
     the known entries have the precision   L - L C L,   with log det = log det L - log det L[m, m];
     the expected residual is               r - C L r.
 
-Inference uses the first line, and the M-step the second. In a chunk without such gaps C is zero for all samples at once,
-so nothing is solved.
+Inference uses the first line, and the M-step the second. In a chunk without such gaps C is zero for all samples at
+once, so nothing is solved.
 """
 
 from __future__ import annotations
@@ -58,6 +58,7 @@ def _reciprocal(source: Atom) -> Atom:
 
 def partly_missing_density(plan: Plan, factor: Factor) -> Density:
     """Inference uses the marginal of the known entries; the M-step fills the gaps with their posterior."""
+    plan.check_joint_table(factor, "leave out parts of a vector", "Mark such vectors as wholly missing.")
     quadratic = Quadratic(plan, factor)
     name, axes, event = factor.variable.name, quadratic.matrix_axes, quadratic.event
     known = atom(plan, lambda scope: scope.chunk.present[name].astype(np.float64), [name], event)

@@ -48,7 +48,7 @@ class _Table(NamedTuple):
 
 
 def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], Tensor]) -> None:
-    """Move the samples for which the even odds in `scope` reach a zero. `evidence` gives a variable's allowed states."""
+    """Move the samples whose even odds in `scope` reach a zero. `evidence` gives a variable's allowed states."""
     cut = [term for density in network.loose if _may_block(network, density) for term in density.terms]
     if not cut:
         return

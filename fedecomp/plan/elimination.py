@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class _Eliminator:
         self.graph = graph
         self.neighbours: dict[str, set[str]] = {name: set() for name in names}
         for scope in scopes:
+            self._check_steps(scope)
             moved = settle_lag(graph, scope)
             self._connect({moved.get(name, name) for name in scope})
         self.temporal = [name for name in names if lagged(name) in self.neighbours]
@@ -47,6 +49,16 @@ class _Eliminator:
 
     def cells(self, names: Iterable[str]) -> int:
         return math.prod(self.graph[name].states for name in names)
+
+    def _check_steps(self, clique: Collection[str]) -> None:
+        """A table that looks a step back is moved along that plate whole, so all that varies there must move with it."""
+        for past, other in itertools.product(filter(is_lagged, sorted(clique)), sorted(clique)):
+            plates, others = self.graph[past].plates, self.graph[other].plates
+            if plates[-1] in others and others != plates:
+                raise DeclarationError(
+                    f"{past!r} and {other!r} meet along the plate {plates[-1]!r}, but stand in the different plates "
+                    f"{plates} and {others}, so they have no exact factor."
+                )
 
     def _check_nested(self, name: str, other: str, chain: bool) -> None:
         """A message is a table over one value of `other`, which must be the same for all that is summed out at once."""
@@ -68,6 +80,7 @@ class _Eliminator:
         for name in self.graph.ordered(separator):
             self._check_nested(names[0], name, chain)
             self.neighbours[name] -= gone
+        self._check_steps(separator)
         self._connect(separator)
         return Step(tuple(names), self.graph.ordered(separator), chain, self.cells(gone | separator))
 

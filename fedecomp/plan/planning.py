@@ -88,14 +88,21 @@ class Plan:
 
     def cells(self, factor: Factor) -> int:
         """The size of the factor's table over its discrete variables and own axes."""
-        graph, variable = self.graph, factor.variable
         if names := self.summands(factor):
-            return sum(graph[name].states for name in names) * variable.size
-        return (
-            math.prod(graph[name].states for name in graph.states(factor.parents))
-            * max(variable.states, 1)
-            * variable.size
-        )
+            return sum(self.graph[name].states for name in names) * factor.variable.size
+        return self._joint_cells(factor)
+
+    def _joint_cells(self, factor: Factor) -> int:
+        parents = math.prod(self.graph[name].states for name in self.graph.states(factor.parents))
+        return parents * max(factor.variable.states, 1) * factor.variable.size
+
+    def check_joint_table(self, factor: Factor, purpose: str, fix: str) -> None:
+        """Raise if a factor with `summands` is too large for a `purpose` that needs their joint states."""
+        if (cells := self._joint_cells(factor)) > MAX_FACTOR:
+            raise LimitError(
+                f"To {purpose}, the factor {factor.name!r} needs a table of {cells:,} cells over "
+                f"{few(self.summands(factor))}; the limit is {MAX_FACTOR:,}. {fix}"
+            )
 
 
 def make_plan(graph: Graph, q: MeanField | None) -> Plan:

@@ -9,7 +9,7 @@ from typing import Any
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Factor, Graph, Variable, current, is_lagged, lagged
 from fedecomp.plan import Plan
-from fedecomp.tensors import is_plate
+from fedecomp.tensors import is_plate, is_state
 from fedecomp.terms.axes import Axis, plate_axis, read_keep
 
 LEVELS = ("total", "kind", "factor", "state", "configuration")
@@ -106,6 +106,8 @@ class _Factor:
         axes: dict[str, Axis] = {}
         for axis in filter(None, [*chosen, *(self.kept(name, runs) for name, runs in keep.items())]):
             axes.setdefault(axis.dim, axis)
+        if any(map(is_state, axes)):
+            self.plan.check_joint_table(self.factor, "split by states", 'Give it the granularity "factor".')
         declared = self.graph.declared[self.variable.source]
         copies = zip(declared.axes, self.variable.copy, declared.shape, strict=False)
         place = tuple((a, i * (keep.get(a) or n) // n) for a, i, n in copies if a in keep or a in names)
