@@ -25,20 +25,42 @@ from fedecomp.learning.processes import Team
 _USUAL_PASSES = 100
 
 
-def checked_weights(sample_weight: Any, count: int, groups: Sequence[np.ndarray] | None = None) -> np.ndarray | None:
+def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
     weights = np.broadcast_to(1.0, count) if sample_weight is None else np.array(sample_weight, np.float64)
     if weights.shape != (count,):
         raise DataError(
             f"sample_weight has the shape {weights.shape}, but X has {count} samples. Give one weight for each."
         )
-    for sample in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+    faulty = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if faulty.size:
         raise DataError(
-            f"sample_weight is {weights[sample]} for sample {sample}. Weights must be finite and not negative."
+            f"sample_weight is {weights[faulty[0]]} for sample {faulty[0]}. Weights must be finite and not negative."
         )
-    for i, share in enumerate([weights] if groups is None else (weights[group] for group in groups)):
-        if not share.any():
-            raise DataError(f"{'X' if groups is None else f'Group {i}'} has no sample with a weight above zero.")
+    if not weights.any():
+        raise DataError("X has no sample with a weight above zero.")
     return None if sample_weight is None else weights
+
+
+def _checked_groups(groups: Sequence[Any], count: int, weights: np.ndarray | None) -> list[np.ndarray]:
+    """The samples that each group picks, as `X[group]` would."""
+    if not groups:
+        raise DataError("There are no groups. Give one array of sample indices for each fit.")
+    samples, members = np.arange(count), []
+    for i, group in enumerate(groups):
+        indices = samples[group] if isinstance(group, slice) else np.asarray(group)
+        if indices.ndim != 1:
+            raise DataError(
+                f"Group {i} has {indices.ndim} axes, but must be a flat array of sample indices, or a mask. "
+                "For one fit for each label in y, pass [y == label for label in np.unique(y)]."
+            )
+        try:
+            picked = samples[indices] if indices.size else samples[:0]
+        except IndexError as error:
+            raise DataError(f"Group {i} does not index the {count} samples of X: {error}.") from None
+        if not picked.size or (weights is not None and not weights[picked].any()):
+            raise DataError(f"Group {i} has no sample with a weight above zero.")
+        members.append(picked)
+    return members
 
 
 def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Batches:
@@ -53,17 +75,22 @@ def _in_memory(
     else:
         schema = settle_in_parts(declaration, X, team)
         data = team.together(lambda: schema.encode(X))
-    members: Sequence[Any] = [slice(None)] if groups is None else groups
-    weights = team.together(lambda: checked_weights(options.sample_weight, len(data), groups))
+    weights = team.together(lambda: checked_weights(options.sample_weight, len(data)))
+    members = None if groups is None else team.together(lambda: _checked_groups(groups, len(data), weights))
     survey = Survey.merged(team.gather(lambda: Survey.of(schema, data, weights)))
-    whole = lay_out(network_for(schema.plan, survey.missing, options.dtype), data, weights, len(members))
+    network = network_for(schema.plan, survey.missing, options.dtype)
+    whole = lay_out(network, data, weights, 1 if members is None else len(members))
 
-    def corpus(group: Any) -> Corpus:
-        chosen = np.zeros(len(whole.data), bool)
-        chosen[group] = True
-        return Corpus.in_memory([whole.only(chosen)], team)
+    def corpus(picked: np.ndarray | None) -> Corpus:
+        if picked is None:
+            return Corpus.in_memory([whole.only(np.ones(len(data), bool))], team)
+        times = np.bincount(picked, minlength=len(data))
+        weighted = whole
+        if times.max() > 1:
+            weighted = Batches(whole.layout, times * (1.0 if weights is None else weights))
+        return Corpus.in_memory([weighted.only(times > 0)], team)
 
-    return schema, survey, map(corpus, members)
+    return schema, survey, map(corpus, members or [None])
 
 
 def _streamed(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fedecomp import storage
 from fedecomp.api import fitting, marginals, results, sampling, saving
 from fedecomp.api.results import Bound
 from fedecomp.api.schema import KnownSizes
@@ -15,6 +16,7 @@ from fedecomp.api.surveys import for_each_part
 from fedecomp.data import Source
 from fedecomp.learning.em import Run
 from fedecomp.learning.options import Options, generator
+from fedecomp.learning.stopping import StopReason
 from fedecomp.settings import engine_settings
 from fedecomp.terms import Column, Terms
 
@@ -37,7 +39,7 @@ class Fitted:
 
     @property
     def run(self) -> Run:
-        return self._bound.run
+        return self.bound().run
 
     @property
     def params(self) -> dict[str, np.ndarray]:
@@ -48,7 +50,7 @@ class Fitted:
     def param_posteriors(self) -> dict[str, Any]:
         """A NumPyro distribution for each parameter that `fd.posterior` names."""
         with engine_settings():
-            return marginals.parameter_posteriors(self.bound()) if self.run.posteriors else {}
+            return copy.deepcopy(marginals.parameter_posteriors(self.bound())) if self.run.posteriors else {}
 
     @property
     def history(self) -> np.ndarray:
@@ -56,8 +58,18 @@ class Fitted:
         return np.array(self.run.history)
 
     @property
+    def stop_reason(self) -> StopReason:
+        """Why learning ended.
+
+        "converged": a step gained less than `tol`. "max_iter": the steps ran out. "objective rose": a step raised the
+        objective beyond rounding, and was undone. "unfinished": this is a checkpoint of a fit that was still going.
+        "partial_fit" and "with_params": it came from that call, which tests no convergence.
+        """
+        return self.run.stop_reason
+
+    @property
     def converged(self) -> bool:
-        return self.run.converged
+        return self.stop_reason == "converged"
 
     @property
     def n_iter(self) -> int:
@@ -129,25 +141,51 @@ class Fitted:
         """A new fit, after one step of stepwise EM on this batch. `history` gains the batch's F before the step.
 
         The statistics move toward the batch's by (its share of all samples so far) ** `decay`, so 1 forgets nothing.
-        Of `Model.fit`'s options, `fixed`, `sample_weight`, `smoothing`, `sweeps` and `distributed` apply.
+        Of `Model.fit`'s options, it takes `fixed`, `sample_weight`, `smoothing`, `sweeps` and `distributed`.
+        `fixed` and `smoothing` stay as this fit has them, unless they are given.
         """
+        kept = {"fixed": self.run.fixed, "smoothing": self.run.smoothing}
+        checked = Options.of(kept | options | {"sweeps": sweeps}, "Fitted.partial_fit")
         with engine_settings():
-            return Fitted(
-                self.model, fitting.fit_batch(self.bound(X), X, Options.of(options | {"sweeps": sweeps}), decay)
-            )
+            return Fitted(self.model, fitting.fit_batch(self.bound(X), X, checked, decay))
 
     def save(self, path: saving.Path) -> None:
         """Write the fit to one file, whole or not at all. `fd.load` reads it."""
         saving.save(path, self.model, [self.bound()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arrays = storage.Arrays()
-        return _restore, (self.model, saving.header_of(self.model, [self._bound], arrays), list(arrays))
+        return _restore, (self.model, *saving.pickled(self.model, self.bound()))
 
     def __repr__(self) -> str:
         return f"Fitted({self.model!r}, {self.n_iter} steps)"
 
 
+class _Forked(Fitted):
+    """A fit that was unpickled in a forked process, where JAX cannot run. Each use raises the error that says so.
+
+    Raising it during unpickling would kill a pool's worker, and leave the pool waiting for ever.
+    """
+
+    def __init__(self, model: Model, error: RuntimeError) -> None:
+        self.model, self._error = model, error
+
+    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
+        raise self._error
+
+    def __repr__(self) -> str:
+        return f"Fitted({self.model!r}, in a forked process)"
+
+
+def unless_forked(model: Model, restore: Callable[[], Fitted]) -> Fitted:
+    """Unpickle a fit of this model."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(engine_settings())
+        except RuntimeError as error:
+            return _Forked(model, error)
+        return restore()
+
+
 def _restore(model: Model, header: Mapping[str, Any], arrays: list[np.ndarray]) -> Fitted:
-    """A pickle holds what a saved file holds, so it too outlives changes to the engine."""
-    return Fitted(model, saving.restore(model, header, storage.Arrays(arrays), "The pickle")[0])
+    """Pickles name this function."""
+    return unless_forked(model, lambda: Fitted(model, saving.unpickled(model, header, arrays)))

@@ -75,7 +75,8 @@ def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, option
                 checkpoint.write()
 
         runs = side_by_side(fit, corpora, allowed=options.checkpoint is None)
-    if options.tol > 0 and options.max_iter and (late := sum(not run.converged for run in runs)):
+    late = sum(run.stop_reason == "max_iter" for run in runs)
+    if late and options.tol > 0 and options.max_iter:
         which = "" if groups is None else f" for {late} of {len(runs)} groups"
         message = f"{model.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)

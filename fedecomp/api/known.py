@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from fedecomp.api.fitted import Fitted
+from fedecomp.api.fitted import Fitted, unless_forked
 from fedecomp.api.results import Bound
-from fedecomp.api.saving import Path
+from fedecomp.api.saving import Path, pickled, unpickled
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import parameter_shapes
@@ -99,16 +99,18 @@ class Known(Fitted):
     def _bind(self, schema: Schema) -> Bound:
         shared = _centring(schema.plan)(self._checked(schema.plan))
         check_arguments(schema.plan, shared)
-        return Bound(
-            schema, Run(jax.device_get(shared), converged=True), self.options.accuracy, np.dtype(self.options.dtype)
-        )
+        run = Run(jax.device_get(shared), stop_reason="with_params")
+        return Bound(schema, run, self.options.accuracy, np.dtype(self.options.dtype))
 
     def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
         declaration = self.model.declaration
         if X is None and (self._settled is None or sizes is not None):
             sizes = sizes or KnownSizes(declaration)
             plan = plan_for(replace(sizes, sizes={**sizes.sizes, **self._sizes}), declaration.q)
-            return self._bind(Schema(declaration, plan, (), {plate: n for plate, n in plan.graph.plates.items() if n}))
+            seen = () if self._settled is None else self._settled.schema.inputs
+            labelled = tuple(spec for spec in seen if spec.labels and spec.size == plan.graph[spec.name].states)
+            lengths = {plate: n for plate, n in plan.graph.plates.items() if n}
+            return self._bind(Schema(declaration, plan, labelled, lengths))
         if self._settled is None:
             schema = Schema.settle(declaration, X, self._sizes, infer=False)[0]
             for spec in schema.inputs:
@@ -123,7 +125,7 @@ class Known(Fitted):
 
     @property
     def run(self) -> Run:
-        return Run(Shared(self._params, {}, {}, {}, {}), converged=True)
+        return Run(Shared(self._params, {}, {}, {}, {}), stop_reason="with_params")
 
     def save(self, path: Path) -> None:
         if self._settled is None:
@@ -134,4 +136,18 @@ class Known(Fitted):
         super().save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Known, (self.model, self._params, self.options)
+        options = {"dtype": np.dtype(self.options.dtype).name}
+        options |= {name: getattr(self.options, name) for name in ("infer_sweeps", "infer_tol")}
+        settled = None if self._settled is None else pickled(self.model, self._settled)
+        return _restore, (self.model, self._params, options, settled)
+
+
+def _restore(model: Model, params: Mapping[str, Any], options: Mapping[str, Any], settled: Any) -> Fitted:
+    """Pickles name this function. Those of format version 1 call `Known` itself."""
+
+    def restore() -> Known:
+        known = Known(model, params, Options.of(options))
+        known._settled = None if settled is None else unpickled(model, *settled)
+        return known
+
+    return unless_forked(model, restore)

@@ -14,7 +14,7 @@ import joblib
 import numpy as np
 
 from fedecomp.api.fitted import Fitted
-from fedecomp.api.fitting import fit_groups
+from fedecomp.api.fitting import fit_batch, fit_groups
 from fedecomp.api.known import Known
 from fedecomp.api.schema import Schema
 from fedecomp.language import Declaration, MeanField
@@ -116,19 +116,24 @@ class Model:
     def fit_groups(self, X: Any, groups: Sequence[np.ndarray], **options: Any) -> list[Fitted]:
         """One fit for each array of sample indices. They share categories, sizes, Q and compiled code.
 
+        A group picks samples as `X[group]` does, so it may be a mask, and an index that is repeated counts as often.
         `init` may be a list with one dict for each group.
         """
-        return [Fitted(self, bound) for bound in fit_groups(self, X, groups, Options.of(options))]
+        return [Fitted(self, bound) for bound in fit_groups(self, X, list(groups), Options.of(options))]
 
-    def partial_fit(self, X: Any, **options: Any) -> Fitted:
-        """Start stepwise EM on a first batch, which settles sizes, categories and scale. See `Fitted.partial_fit`."""
-        start = {key: value for key, value in options.items() if key != "decay"} | {"max_iter": 0}
-        bound = fit_groups(self, X, None, Options.of(start))[0]
-        return Fitted(self, replace(bound, run=replace(bound.run, extent=(0.0, 0.0)))).partial_fit(X, **options)
+    def partial_fit(self, X: Any, decay: float = 0.7, sweeps: int = 20, **options: Any) -> Fitted:
+        """Start stepwise EM on a first batch, which settles sizes, categories and scale.
+
+        It takes `Fitted.partial_fit`'s options, and `init`, `random_state`, `dtype`, `infer_sweeps` and `infer_tol`.
+        """
+        checked = Options.of(options | {"sweeps": sweeps}, "Model.partial_fit")
+        (start,) = fit_groups(self, X, None, replace(checked, max_iter=0, sweeps=1))
+        nothing_seen = replace(start.run, extent=(0.0, 0.0))
+        return Fitted(self, fit_batch(replace(start, run=nothing_seen), X, checked, decay))
 
     def with_params(self, params: Mapping[str, Any], **options: Any) -> Fitted:
-        """A `Fitted` with these parameters. Of `fit`'s options, `dtype`, `infer_sweeps` and `infer_tol` apply."""
-        return Known(self, params, Options.of(options))
+        """A `Fitted` with these parameters. Of `fit`'s options, it takes `dtype`, `infer_sweeps` and `infer_tol`."""
+        return Known(self, params, Options.of(options, "with_params"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self._factory, dict(self.arguments), *[self.q] * self._swapped)

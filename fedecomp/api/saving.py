@@ -100,3 +100,13 @@ def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, pat
     return [
         Bound(schema, storage.decode_run(fit, arrays), accuracy, np.dtype(header["dtype"])) for fit in header["fits"]
     ]
+
+
+def pickled(model: Model, bound: Bound) -> tuple[dict[str, Any], list[np.ndarray]]:
+    """A pickle holds what a saved file holds, so it too outlives changes to the engine."""
+    arrays = storage.Arrays()
+    return header_of(model, [bound], arrays), list(arrays)
+
+
+def unpickled(model: Model, header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> Bound:
+    return restore(model, header, storage.Arrays(arrays), "The pickle")[0]

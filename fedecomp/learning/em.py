@@ -24,6 +24,7 @@ from fedecomp.learning.maximisation import Maximised, maximiser_for
 from fedecomp.learning.options import Options
 from fedecomp.learning.priors import Smoothing
 from fedecomp.learning.starts import find_start
+from fedecomp.learning.stopping import Rise, StopReason, stop_reason
 from fedecomp.learning.updates import Uncertainty
 from fedecomp.learning.validity import check_arguments
 from fedecomp.plan import Plan
@@ -34,10 +35,6 @@ _WARM_UP = 5
 # A regressor this many deviations from zero makes a regression lose digits.
 _FAR = 100
 _QUIET_SECONDS = 3
-# By itemsize, the relative rise of the objective that ordinary rounding explains.
-_ROUNDING = {8: 1e-9, 4: 1e-5}
-# With a variance at its floor, squares cancel and rounding is up to this many times larger. Such a step is not taken.
-_AT_THE_FLOOR = 30
 
 Scales = tuple[dict[str, Any], dict[str, Any]]
 
@@ -50,15 +47,18 @@ class Run:
         statistics: The sufficient statistics under these parameters, from which `partial_fit` goes on.
         extent: The weighted numbers of samples and elements that they stand for.
         missing: The pattern of missing data that they were taken under.
+        fixed, smoothing: The options that it was fitted with, which `partial_fit` keeps.
     """
 
     shared: Shared
     posteriors: dict[str, Uncertainty] = field(default_factory=dict)
     history: tuple[float, ...] = ()
-    converged: bool = False
+    stop_reason: StopReason = "unfinished"
     statistics: Sequence[Tensor] = ()
     extent: tuple[float, float] = (0.0, 0.0)
     missing: Mapping[str, int] = field(default_factory=dict)
+    fixed: tuple[str, ...] = ()
+    smoothing: float = Options.smoothing
 
     def on_host(self) -> Run:
         shared, posteriors = jax.device_get((self.shared, self.posteriors))
@@ -129,9 +129,15 @@ class Trainer:
             coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
             for _ in range(_WARM_UP if coupled and not run.history else 1):
                 totals = self.expect(expectation, run.shared, tables, len(run.history))
-            run = replace(run, statistics=totals.statistics)
+            run = replace(
+                run,
+                stop_reason=self.stop_reason(run.history),
+                statistics=totals.statistics,
+                fixed=tuple(self.options.fixed),
+                smoothing=float(self.options.smoothing),
+            )
             with self._bar(len(run.history)) as bar:
-                while len(run.history) < self.options.max_iter and not run.converged:
+                while run.stop_reason == "unfinished":
                     before, run = expectation.carried() if report else (), self._step(run, expectation)
                     bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
                     bar.update()
@@ -146,33 +152,33 @@ class Trainer:
         settings = {"disable": None if shown is None else not shown, "delay": 0 if shown else _QUIET_SECONDS}
         return tqdm(total=self.options.max_iter, initial=done, desc=self.plan.graph.name, leave=False, **settings)
 
+    def stop_reason(self, history: Sequence[float]) -> StopReason:
+        return stop_reason(history, self.options, max(self.corpus.extent))
+
     def _step(self, run: Run, expectation: Expectation) -> Run:
-        """An M-step and then an E-step, so that `history[-1]` belongs to the parameters returned."""
-        iteration, tol = len(run.history) + 1, self.options.tol
+        """An M-step and then an E-step, so that `history[-1]` belongs to the parameters returned.
+
+        A step that raises the objective is undone and ends the run, unless that is rounding and `tol` is 0.
+        """
+        iteration = len(run.history) + 1
         found = self.maximise(run.shared, run.statistics, expectation, iteration)
         totals = self.expect(expectation, found.shared, found.tables, iteration)
-        energy, elements = float(totals.energy) + float(found.energy), max(self.corpus.extent)
-        gain = run.history[-1] - energy if run.history else np.inf
-        rounding = _ROUNDING[self.network.dtype.itemsize] * max(abs(energy), elements)
-        spoilt = -gain > _AT_THE_FLOOR * rounding
-        if spoilt:
-            warnings.warn(
-                f"{self.plan.graph.name} stopped after {iteration - 1} steps: the next one lost {-gain:.3g} nats to "
-                "rounding, and was undone. The fit is nearly degenerate; "
-                "more smoothing, or float64, may take it further.",
-                RuntimeWarning,
-                stacklevel=7,
-            )
-        if spoilt or (tol > 0 and gain < 0):
-            return replace(run, converged=True)
-        if -gain > rounding:
-            return replace(run, history=(*run.history, run.history[-1]))
+        objective = float(totals.energy) + float(found.energy)
+        if run.history and objective > run.history[-1]:
+            size = max(abs(run.history[-1]), *self.corpus.extent)
+            rise = Rise.of(objective - run.history[-1], size, self.network, found.tables, totals.statistics)
+            if not rise.is_rounding:
+                warnings.warn(rise.describe(self.plan.graph.name, len(run.history)), RuntimeWarning, stacklevel=7)
+                return replace(run, stop_reason="objective rose")
+            if self.options.tol > 0:
+                return replace(run, stop_reason="converged")
+        history = (*run.history, objective)
         return replace(
             run,
             shared=found.shared,
             posteriors=found.posteriors,
-            history=(*run.history, energy),
-            converged=bool(tol > 0 and gain < tol * elements),
+            history=history,
+            stop_reason=self.stop_reason(history),
             statistics=totals.statistics,
         )
 

@@ -12,6 +12,15 @@ import numpy as np
 
 from fedecomp.inference.queries import Accuracy
 
+_OF_A_STEP = ("fixed", "sample_weight", "smoothing", "sweeps", "distributed")
+_OF_RESULTS = ("dtype", "infer_sweeps", "infer_tol")
+# The options of the calls that do not take them all.
+_APPLICABLE = {
+    "Fitted.partial_fit": _OF_A_STEP,
+    "Model.partial_fit": (*_OF_A_STEP, "init", "random_state", *_OF_RESULTS),
+    "with_params": _OF_RESULTS,
+}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -35,10 +44,11 @@ class Options:
     distributed: bool = True
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Options:
-        known = [field.name for field in fields(cls)]
-        for name in set(options).difference(known):
-            raise TypeError(f"There is no option {name!r}. The options are {', '.join(known)}.")
+    def of(cls, options: Mapping[str, Any], call: str = "fit") -> Options:
+        """The options of a `call`, which must all apply to it."""
+        known = _APPLICABLE.get(call, [field.name for field in fields(cls)])
+        if unknown := [name for name in options if name not in known]:
+            raise TypeError(f"There is no option {unknown[0]!r} in {call}. Its options are {', '.join(known)}.")
         fixed = options.get("fixed") or ()
         return cls(**{**options, "fixed": (fixed,) if isinstance(fixed, str) else tuple(fixed)})
 

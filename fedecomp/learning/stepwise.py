@@ -37,5 +37,14 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     extent = (seen + new, run.extent[1] + corpus.extent[1])
     trainer.smoothing = Smoothing(trainer.smoothing.count, *map(np.float64, extent))
     found = trainer.maximise(run.shared, statistics, expectation, iteration)
-    history = (*run.history, float(totals.energy))
-    return Run(found.shared, found.posteriors, history, False, statistics, extent, trainer.network.missing).on_host()
+    return Run(
+        found.shared,
+        found.posteriors,
+        history=(*run.history, float(totals.energy)),
+        stop_reason="partial_fit",
+        statistics=statistics,
+        extent=extent,
+        missing=trainer.network.missing,
+        fixed=tuple(trainer.options.fixed),
+        smoothing=float(trainer.options.smoothing),
+    ).on_host()

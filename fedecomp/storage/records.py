@@ -99,10 +99,12 @@ def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
         "moments": {name: list(map(arrays.add, moments)) for name, moments in shared.moments.items()},
         "posteriors": {name: [float(p.entropy), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()},
         "history": arrays.add(np.array(run.history, np.float64)),
-        "converged": run.converged,
+        "stop_reason": run.stop_reason,
         "statistics": [[list(tensor.dims), arrays.add(tensor.data)] for tensor in run.statistics],
         "extent": list(map(float, run.extent)),
         "missing": dict(run.missing),
+        "fixed": list(run.fixed),
+        "smoothing": run.smoothing,
     }
 
 
@@ -118,8 +120,10 @@ def decode_run(record: Mapping[str, Any], arrays: Arrays) -> Run:
             for name, (entropy, found) in record["posteriors"].items()
         },
         tuple(arrays[record["history"]].tolist()),
-        record["converged"],
+        record.get("stop_reason") or ("converged" if record["converged"] else "max_iter"),
         [Tensor(arrays[i], tuple(dims)) for dims, i in record["statistics"]],
         tuple(record["extent"]),
         record["missing"],
+        tuple(record.get("fixed", ())),
+        record.get("smoothing", Run.smoothing),
     )
