@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,12 +14,15 @@ import numpy as np
 from jax import lax
 from numpyro.distributions import constraints
 
+from fedecomp.api.held import axes_of, read_held
 from fedecomp.api.results import Bound
-from fedecomp.api.schema import settle_input
-from fedecomp.data import Source
+from fedecomp.api.schema import Schema
+from fedecomp.data import Input
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import KEY, Graph, Variable, is_lagged, lagged, trace
+from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
 from fedecomp.inference.links import evaluate
+from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Values = dict[str, Tensor]
@@ -96,79 +101,85 @@ def _forward(
     return drawn
 
 
-def _givens(graph: Graph, bound: Bound, source: Source | None, lengths: dict[str, int], count: int) -> Values:
-    givens = [variable for variable in graph.declared.values() if variable.role == "given"]
-    if not givens:
-        return {}
-    if source is None or len(source) != count:
-        raise DataError(f"To draw {count} samples, pass given= with {[v.name for v in givens]} for each of them.")
-    settled = {spec.name: spec for spec in bound.schema.inputs}
-    data = source.encode([settled.get(v.name) or settle_input(graph, source, v) for v in givens], {}, {})
-    for plate, found in data.lengths.items():
-        if found.min() != found.max():
-            raise DataError(
-                f"given= has several lengths along {plate!r}. Draw the samples of each length in their own call."
-            )
-        lengths[plate] = int(found[0])
-    block = data.block(np.arange(count), lengths)
-    return {v.name: Tensor(block.values[v.name], (*v.dims, *plate_dims(v.plates))) for v in givens}
+@dataclass(frozen=True)
+class _Program:
+    """A graph that was traced for sampling. It is equal to any other that draws the same, under the same plan."""
+
+    plan: Plan
+    digest: str
+    graph: Graph = field(compare=False)
 
 
-def _for_user(bound: Bound, variable: Variable, tensor: Tensor) -> np.ndarray:
+@functools.lru_cache(maxsize=KEPT_MODELS)
+def _sampler(program: _Program, names: tuple[str, ...], sizes: tuple[tuple[str, int], ...]) -> Callable[..., Values]:
+    """The compiled draw of these variables, from the values of all others and a seed."""
+    graph = program.graph
+    variables = [graph.declared[name] for name in names]
+
+    def run(values: Values, seed: Any) -> Values:
+        return _forward(graph, variables, values, jax.random.key(seed), dict(sizes), {})
+
+    return parameter_jit(program.plan, run)
+
+
+def _for_user(schema: Schema, inputs: Sequence[Input], variable: Variable, tensor: Tensor) -> np.ndarray:
     """In the form that `fit` takes: the data's order of axes, labels for codes, and counts for a bag."""
-    declaration = bound.schema.declaration
-    axes = declaration.axes(variable.name).names if variable.is_data else (*variable.plates, *variable.axes)
-    array = np.array(
-        tensor.array([SAMPLE, *(plate_dim(axis) if axis in variable.plates else "#" + axis for axis in axes)])
-    )
+    dims = [plate_dim(axis) if axis in variable.plates else "#" + axis for axis in axes_of(schema, variable).names]
+    array = np.array(tensor.array([SAMPLE, *dims]))
     if variable.counts:
         bags = np.arange(math.prod(array.shape[:-1])).reshape(*array.shape[:-1], 1) * variable.states
         return np.bincount((bags + array).ravel(), minlength=bags.size * variable.states).reshape(*array.shape[:-1], -1)
-    labels = next(
-        (spec.labels for spec in bound.schema.inputs if spec.name == variable.name),
-        declaration.categories.get(variable.name),
-    )
+    declared = schema.declaration.categories.get(variable.name)
+    labels = next((spec.labels for spec in inputs if spec.name == variable.name), declared)
     return np.array([*labels, *[None] * (variable.states - len(labels))])[array] if labels else array
 
 
-def sample(
-    bound: Bound, count: int, sizes: Mapping[str, int], source: Source | None, rng: np.random.Generator
-) -> dict[str, np.ndarray]:
-    schema = bound.schema
-    graph = trace(schema.declaration, schema.sizes, sampling=True)
+def _lengths(schema: Schema, sizes: Mapping[str, int], held: Mapping[str, int]) -> dict[str, int]:
+    """Each plate's length: its fixed one, or that in `given`, in `sizes`, or in all samples of the fit."""
+    graph = schema.plan.graph
     for name, size in sizes.items():
-        if (
-            name not in {**graph.plates, **graph.sizes}
-            or (graph.plates.get(name) or graph.sizes.get(name, size)) != size
-            or size < 1
-        ):
+        is_known = name in graph.plates or name in graph.sizes
+        if not is_known or size < 1 or (graph.plates.get(name) or graph.sizes.get(name, size)) != size:
             raise DeclarationError(
                 f"sizes gives {name!r} the length {size}, but the plates and their fixed lengths are {graph.plates}."
             )
-    bags = {v.plates[-1] for v in graph.declared.values() if v.counts}
-    lengths = {plate: n for plate, n in (schema.lengths or {}).items() if plate not in bags} | dict(sizes)
-    values = _givens(graph, bound, source, lengths, count)
-    lengths |= {plate: n for plate, n in graph.plates.items() if n}
-    for plate in set(graph.plates).difference(lengths):
+        if held.get(name, size) != size:
+            raise DataError(f"sizes gives {name!r} the length {size}, but given= has {held[name]}. Make them agree.")
+    bags = {variable.plates[-1] for variable in graph.declared.values() if variable.counts}
+    fitted = {plate: n for plate, n in (schema.lengths or {}).items() if plate not in bags}
+    lengths = {**fitted, **sizes, **held, **{plate: n for plate, n in graph.plates.items() if n}}
+    if unknown := [plate for plate in graph.plates if plate not in lengths]:
         raise DeclarationError(
-            f'The length of the plate {plate!r} is not known. Give it, as in sizes={{"{plate}": 100}}.'
+            f'The length of the plate {unknown[0]!r} is not known. Give it, as in sizes={{"{unknown[0]}": 100}}.'
         )
-    variables = [v for v in graph.declared.values() if not v.shared and v.role != "given"]
-    for variable in (
-        v
-        for v in variables
-        if v.per_sample and (v.name, "") not in graph.draws and v.support is not constraints.simplex
-    ):
-        raise DeclarationError(
-            f"The per-sample {variable.name!r} has a flat prior, which cannot be drawn from. Give it prior=."
-        )
-    values |= {name: Tensor(value, graph[name].dims) for name, value in bound.run.shared.values.items()}
-    dims = {plate_dim(plate): lengths[plate] for plate in graph.plates}
+    return {plate: int(lengths[plate]) for plate in graph.plates}
+
+
+def draw_samples(
+    bound: Bound, count: int, sizes: Mapping[str, int], given: Any, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    """Every variable of `count` samples. Those that `given` names are held at its values."""
+    schema = bound.schema
+    held = read_held(schema, given, count)
+    dims = {plate_dim(plate): n for plate, n in _lengths(schema, sizes, held.lengths).items()}
+    graph = trace(schema.declaration, schema.sizes, sampling=True)
+    local = {name: variable for name, variable in graph.declared.items() if not variable.shared}
+    drawn = tuple(name for name in local if name not in held.values)
+    for name in drawn:
+        if local[name].per_sample and (name, "") not in graph.draws and local[name].support is not constraints.simplex:
+            raise DeclarationError(
+                f"The per-sample {name!r} has a flat prior, which cannot be drawn from. "
+                "Give it prior=, or pass its values in given=."
+            )
+    values = {name: Tensor(value, graph[name].dims) for name, value in bound.run.shared.values.items()}
     values |= {dim: Tensor(np.arange(n), (dim,)) for dim, n in dims.items()}
-    forward = jax.jit(lambda values, key: _forward(graph, variables, values, key, dims | {SAMPLE: count}, {}))
-    values |= jax.device_get(forward(values, jax.random.key(rng.integers(2**63))))
-    return {
-        name: _for_user(bound, variable, values[name])
-        for name, variable in graph.declared.items()
-        if not variable.shared
-    }
+    for name, tensor in held.values.items():
+        values |= _with_copies(local[name], tensor)
+    sampler = _sampler(_Program(schema.plan, graph.digest, graph), drawn, (*dims.items(), (SAMPLE, count)))
+    values |= jax.device_get(sampler(values, rng.integers(2**63)))
+    inputs = (*held.inputs, *schema.inputs)
+    return {name: _for_user(schema, inputs, variable, values[name]) for name, variable in local.items()}
+
+
+def sample(bound: Bound, count: int, sizes: Mapping[str, int], source: Any, rng: np.random.Generator) -> Any:
+    return draw_samples(bound, count, sizes, None if source is None else source._X, rng)
