@@ -2,6 +2,7 @@
 
 from fedecomp.families import builtin  # noqa: F401  (registers the built-in families)
 from fedecomp.families.conjugates import NORMAL, Conjugate, find_conjugate, register_conjugate
+from fedecomp.families.densities import log_density
 from fedecomp.families.family import VALUE, Family, find_family, register_family
 from fedecomp.families.statistics import (
     IDENTITY,
@@ -28,6 +29,7 @@ __all__ = [
     "find_conjugate",
     "find_family",
     "function",
+    "log_density",
     "log_determinant",
     "power",
     "precision_matrix",

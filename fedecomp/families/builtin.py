@@ -11,16 +11,72 @@ import numpyro.distributions as dist
 from jax.scipy.special import multigammaln
 
 from fedecomp.families.family import VALUE, Family, register_family
-from fedecomp.families.statistics import IDENTITY, LOG, LOG1M, function, log_determinant, power, precision_matrix
-from fedecomp.tensors import log_gamma
+from fedecomp.families.statistics import (
+    IDENTITY,
+    LOG,
+    LOG1M,
+    Statistic,
+    function,
+    log_determinant,
+    power,
+    precision_matrix,
+)
+from fedecomp.tensors import LOG_ZERO, log_gamma
+
+
+def _finite(logits: Any) -> Any:
+    """Infinite logits as ones so large that they give the same probabilities, and no NaN."""
+    return jnp.where(jnp.abs(logits) > -LOG_ZERO, jnp.where(logits < 0, LOG_ZERO, -LOG_ZERO), logits)
+
+
+def _log_softmax(logits: Any) -> Any:
+    """A logit of minus infinity has probability 0, even if all others have too."""
+    return jnp.where(logits <= LOG_ZERO, LOG_ZERO, jax.nn.log_softmax(_finite(logits)))
+
+
+def _failures(count: Any, successes: Any) -> Any:
+    """Never negative: that would turn the sign of a log 0 that it multiplies."""
+    return jnp.maximum(count - successes, 0)
+
+
+def _log_binomial(count: Any, successes: Any) -> Any:
+    ways = log_gamma(count + 1) - log_gamma(successes + 1) - log_gamma(_failures(count, successes) + 1)
+    return jnp.where(successes > count, LOG_ZERO, ways)
+
+
+def _log_multinomial(count: Any, counts: Any) -> Any:
+    """`count` is (..., 1) and `counts` is (..., categories). There is no way to get counts with another sum."""
+    ways = log_gamma(count[..., 0] + 1) - log_gamma(counts + 1).sum(-1)
+    return jnp.where(jnp.abs(counts.sum(-1) - count[..., 0]) > _ROUNDING * count[..., 0], LOG_ZERO, ways)
+
+
+# The relative error allowed in a count that was computed.
+_ROUNDING = 1e-12
 
 LOG_GAMMA = function("lgamma", log_gamma)
 LOG_FACTORIAL = function("log factorial", lambda x: log_gamma(x + 1))
 COMPLEMENT = function("1 - x", lambda x: 1 - x)
 MINUS_ONE = function("x - 1", lambda x: x - 1)
-LOG_SIGMOID = function("log sigmoid", jax.nn.log_sigmoid)
-LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-x))
-LOG_BINOMIAL = function("log binomial", lambda n, k: log_gamma(n + 1) - log_gamma(k + 1) - log_gamma(n - k + 1))
+LOG_SIGMOID = function("log sigmoid", lambda x: jax.nn.log_sigmoid(_finite(x)))
+LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-_finite(x)))
+LOG_SOFTMAX = function("log softmax", _log_softmax)
+
+
+def _binomial(distribution: type, name: str, log_success: Statistic, log_failure: Statistic) -> Family:
+    products: Any = [
+        (1, {name: log_success, VALUE: IDENTITY}),
+        (1, {name: log_failure, ("total_count", VALUE): function("failures", _failures)}),
+        (1, {("total_count", VALUE): function("log binomial", _log_binomial)}),
+    ]
+    return Family(distribution, {name: 0, "total_count": 0}, products)
+
+
+def _multinomial(distribution: type, name: str, log_probability: Statistic) -> Family:
+    products: Any = [
+        (1, {name: log_probability, VALUE: IDENTITY}),
+        (1, {("total_count", VALUE): function("log multinomial", _log_multinomial, reduces=1)}),
+    ]
+    return Family(distribution, {name: 1, "total_count": 0}, products)
 
 
 def _gamma(distribution: type, sign: int) -> Family:
@@ -63,6 +119,14 @@ def _multivariate(name: str, exponent: float) -> Family:
     return Family(dist.MultivariateNormal, {"loc": 1, name: 2}, typical=typical)
 
 
+# These are not registered, so the engine takes their densities whole. NumPyro's are NaN at infinite logits.
+COUNTS_BY_LOGITS = {
+    dist.BinomialLogits: _binomial(dist.BinomialLogits, "logits", LOG_SIGMOID, LOG_SIGMOID_NEGATED),
+    dist.MultinomialLogits: _multinomial(dist.MultinomialLogits, "logits", LOG_SOFTMAX),
+}
+# Any distribution over states, as the log density of each. It is not normalised: a masked one does not sum to 1.
+LISTED = Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log density", _finite)})])
+
 # The exponent with which each way to give a Normal's spread enters its precision.
 SPREADS = {"scale": -2, "covariance_matrix": -1, "precision_matrix": 1, "scale_tril": -2}
 
@@ -71,7 +135,7 @@ for _family in (
     *(_multivariate(name, SPREADS[name]) for name in ("covariance_matrix", "precision_matrix", "scale_tril")),
     # A Categorical's event axis is the variable's state, so its value needs no statistic.
     Family(dist.CategoricalProbs, {"probs": 1}, [(1, {"probs": LOG})]),
-    Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log softmax", jax.nn.log_softmax)})]),
+    Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": LOG_SOFTMAX})]),
     Family(
         dist.BernoulliProbs,
         {"probs": 0},
@@ -82,20 +146,8 @@ for _family in (
         {"logits": 0},
         [(1, {"logits": LOG_SIGMOID, VALUE: IDENTITY}), (1, {"logits": LOG_SIGMOID_NEGATED, VALUE: COMPLEMENT})],
     ),
-    Family(
-        dist.BinomialProbs,
-        {"probs": 0, "total_count": 0},
-        [
-            (1, {"probs": LOG, VALUE: IDENTITY}),
-            (1, {"probs": LOG1M, ("total_count", VALUE): function("failures", lambda n, k: n - k)}),
-            (1, {("total_count", VALUE): LOG_BINOMIAL}),
-        ],
-    ),
-    Family(
-        dist.MultinomialProbs,
-        {"probs": 1, "total_count": 0},
-        [(1, {"probs": LOG, VALUE: IDENTITY}), (1, {"total_count": LOG_FACTORIAL}), (-1, {VALUE: LOG_FACTORIAL})],
-    ),
+    _binomial(dist.BinomialProbs, "probs", LOG, LOG1M),
+    _multinomial(dist.MultinomialProbs, "probs", LOG),
     Family(
         dist.Poisson,
         {"rate": 0},

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fedecomp.families.statistics import Statistic
+from fedecomp.families.statistics import IDENTITY, Statistic
 
 VALUE = "value"
 
@@ -21,7 +22,8 @@ class Family:
         distribution: The NumPyro class.
         arguments: Each argument's name, and how many trailing axes belong to one event.
         products: `(coefficient, {argument: statistic})`. A key is an argument's name, `VALUE`, or a tuple of these
-            for an elementwise function of several. The Normal families have none: their density is a quadratic form.
+            for a function of several, which is elementwise unless it `reduces` the event. The Normal families have
+            none: their density is a quadratic form.
         typical: Given the value's mean and variance, arguments that would produce them. It sets starts and the
             scale of default priors.
         read: The arguments of a distribution, if they are not simply its attributes.
@@ -50,3 +52,10 @@ def find_family(distribution: Any) -> tuple[Family, dict[str, Any]] | None:
         if all(name in vars(distribution) for name in family.arguments):
             return family, {name: getattr(distribution, name) for name in family.arguments}
     return None
+
+
+@functools.cache
+def with_mask(family: Family) -> Family:
+    """The family whose log density is this one's times one more argument, "mask"."""
+    products = [(coefficient, {**statistics, "mask": IDENTITY}) for coefficient, statistics in family.products]
+    return replace(family, arguments={**family.arguments, "mask": 0}, products=products)

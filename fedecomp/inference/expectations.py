@@ -14,7 +14,7 @@ from fedecomp.inference import links
 from fedecomp.inference.monomials import Atom, Density, Monomial, atom, collect, constant, times
 from fedecomp.inference.scope import Scope
 from fedecomp.plan import Plan, products_of, statistic_through
-from fedecomp.tensors import Tensor, is_axis, is_plate, lift
+from fedecomp.tensors import LOG_ZERO, Tensor, canonical, is_axis, is_plate, lift
 
 # The second axis of a matrix whose first is the variable's last.
 COLUMN = "%column"
@@ -131,16 +131,33 @@ def _of_value(plan: Plan, factor: Factor, statistic: Statistic) -> Atom:
     return atom(plan, compute, [variable.name], variable.dims)
 
 
-def _of_several(plan: Plan, factor: Factor, keys: Sequence[str], statistic: Statistic) -> Atom:
-    sources = [
-        atom(plan, lambda scope: scope.value(factor.variable.name), [factor.variable.name])
-        if key == VALUE
-        else _evaluated(plan, factor, factor.arguments[key], tuple(factor.batch_dims), lambda x: x)
-        for key in keys
-    ]
-    inputs = frozenset().union(*(source.inputs for source in sources))
-    return atom(
-        plan, lambda scope: lift(statistic.apply, *(s.compute(scope).astype(np.float64) for s in sources)), inputs
+def _of_several(plan: Plan, factor: Factor, keys: Sequence[str], statistic: Statistic, events: Sequence[str]) -> Atom:
+    """A statistic of several arguments. If it sums the event out, each gets the event's axes last."""
+    assert factor.family is not None
+    sources = []
+    for key in keys:
+        if key == VALUE:
+            sources.append(atom(plan, lambda scope: scope.value(factor.variable.name), [factor.variable.name]))
+        else:
+            dims = (*factor.batch_dims, *events[: factor.family.arguments[key]])
+            sources.append(_evaluated(plan, factor, factor.arguments[key], dims, lambda x: x))
+
+    def compute(scope: Scope) -> Tensor:
+        tensors = [source.compute(scope).astype(np.float64) for source in sources]
+        if not statistic.reduces:
+            return lift(statistic.apply, *tensors)
+        named = canonical(dim for tensor in tensors for dim in tensor.dims if dim not in events)
+        return Tensor(statistic.apply(*(tensor.array([*named, *events]) for tensor in tensors)), named)
+
+    return atom(plan, compute, frozenset().union(*(source.inputs for source in sources)))
+
+
+def _whole_density(plan: Plan, factor: Factor, log_density: Link) -> Atom:
+    """A traced log density, with LOG_ZERO for minus infinity. An entry that is held at zero is never impossible."""
+    mask = factor.variable.mask
+    impossible = LOG_ZERO if mask is None or factor.event_dims else LOG_ZERO * mask
+    return _evaluated(
+        plan, factor, log_density, tuple(factor.batch_dims), lambda x: jnp.where(x <= LOG_ZERO, impossible, x)
     )
 
 
@@ -148,9 +165,7 @@ def polynomial_density(plan: Plan, factor: Factor) -> Density:
     """The density of a factor with a family's products, or else with its traced log density as the only atom."""
     variable = factor.variable
     if factor.log_density is not None:
-        terms = collect(
-            factor, [(1, (_evaluated(plan, factor, factor.log_density, tuple(factor.batch_dims), lambda x: x),))]
-        )
+        terms = collect(factor, [(1, (_whole_density(plan, factor, factor.log_density),))])
         return Density(factor, terms, terms)
     assert factor.family is not None
     events = (variable.name,) if variable.states else variable.dims[len(factor.batch_dims) :]
@@ -166,7 +181,7 @@ def polynomial_density(plan: Plan, factor: Factor) -> Density:
                     expected(plan, factor, factor.arguments[key], statistic, events[: factor.family.arguments[key]]),
                 )
             else:
-                product = times(product, [(1, (_of_several(plan, factor, key, statistic),))])
+                product = times(product, [(1, (_of_several(plan, factor, key, statistic, events),))])
         monomials += product
     terms = collect(factor, monomials)
     return Density(factor, terms, terms)

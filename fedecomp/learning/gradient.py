@@ -15,10 +15,13 @@ from fedecomp.graph import Graph
 from fedecomp.inference.state import Shared
 from fedecomp.learning.coordinates import free_shape, moved
 from fedecomp.learning.updates import Energy, Objective, Updated, with_values
+from fedecomp.tensors import LOG_ZERO
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=8)
 _ARMIJO = 1e-4
 _LONGEST_STEP = 5.0
+# A loss above this holds some weight times log 0.
+_SWAMPED = -LOG_ZERO * 1e-12
 
 
 class _Search(NamedTuple):
@@ -59,13 +62,19 @@ class GradientUpdate:
         )
         length = jnp.minimum(1, _LONGEST_STEP / jnp.abs(direction).max())
         accepted = _Search(position, loss, direction, direction @ gradient, length, memory, search.tries)
-        better = (loss < search.loss - _ARMIJO * search.length * search.slope) & jnp.isfinite(gradient).all()
+        # Seeds may put weight on what no parameters make possible. That adds a constant, beside which every gain is
+        # lost to rounding, so the gain is then taken from the slopes at both ends of the step.
+        is_swamped = (search.loss > _SWAMPED) & (abs(loss - search.loss) <= self.resolution * abs(loss))
+        by_slopes = search.length * (search.slope + search.direction @ gradient) / 2
+        gain = jnp.where(is_swamped & jnp.isfinite(loss), by_slopes, search.loss - loss)
+        better = (gain > _ARMIJO * search.length * search.slope) & jnp.isfinite(gradient).all()
         chosen = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, search._replace(length=search.length / 4))
         return chosen._replace(tries=search.tries + 1)
 
     def _proceed(self, search: _Search) -> Any:
         gain = search.length * search.slope
-        return (search.tries == 0) | ((search.tries < self.tries) & (gain > self.resolution * abs(search.loss)))
+        is_worthwhile = (gain > self.resolution * abs(search.loss)) | ((search.loss > _SWAMPED) & (gain > 0))
+        return (search.tries == 0) | ((search.tries < self.tries) & is_worthwhile)
 
     def __call__(self, objective: Objective, shared: Shared) -> Updated:
         def turn(search: _Search) -> _Search:

@@ -83,7 +83,7 @@ def _shuffled(variable: Variable, value: Any, typical: Any, rng: np.random.Gener
         return (1 - _SHUFFLE) * value + _SHUFFLE * noise / noise.sum(-1, keepdims=True)
     if variable.support is constraints.unit_interval:
         return (1 - _SHUFFLE) * value + _SHUFFLE * noise / (1 + noise)
-    if variable.support is constraints.positive:
+    if variable.support is constraints.positive or variable.support is constraints.nonnegative:
         return np.where(np.isfinite(value) & (value > 0), value, typical * (noise > 0)) * np.exp(
             0.1 * _SHUFFLE * (noise - 1)
         )

@@ -34,6 +34,8 @@ def checked_values(graph: Graph, values: Mapping[str, Any], what: str) -> dict[s
         inside = variable.support(array)
         if variable.mask is not None and not variable.support.event_dim:
             inside = inside | ~variable.mask
+        if variable.support is constraints.positive and _may_be_zero(graph, name):
+            inside = inside | (array == 0)
         if not (np.isfinite(array).all() and np.all(inside)):
             raise DeclarationError(f"{what} gives {name!r} a value outside its constraint, {variable.support}.")
         if variable.mask is not None:
@@ -44,6 +46,15 @@ def checked_values(graph: Graph, values: Mapping[str, Any], what: str) -> dict[s
             array /= array.sum(-1, keepdims=True)
         checked[name] = array
     return checked
+
+
+def _may_be_zero(graph: Graph, name: str) -> bool:
+    """Whether a positive parameter stands only in arguments that allow 0, as a Poisson's rate does."""
+    for factor in graph.children(name):
+        limits = [factor.constraints.get(key) for key, link in factor.arguments.items() if name in link.inputs]
+        if not limits or any(limit is None or limit.event_dim or not np.all(limit(0.0)) for limit in limits):
+            return False
+    return True
 
 
 def _doubtful(plan: Plan) -> list[tuple[Factor, str]]:

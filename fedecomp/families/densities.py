@@ -1,0 +1,116 @@
+"""The log density of any NumPyro distribution, made safe where the probability is zero.
+
+NumPyro looks at a support only while validation is on, clamps probabilities of 0 and 1, and has NaN values or gradients
+in impossible cells, which spread even under a weight of zero. Here a distribution and all those inside it are copied,
+and each copy's `log_prob` gives LOG_ZERO, with no gradient, wherever a value is impossible.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import lax
+from numpyro.distributions import constraints
+
+from fedecomp.families.builtin import COUNTS_BY_LOGITS
+from fedecomp.families.family import VALUE, Family, find_family
+from fedecomp.tensors import LOG_ZERO
+
+CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
+# Hurdles came with NumPyro 0.22.
+ZERO_ADDING = (dist.discrete.ZeroInflatedProbs, getattr(dist.discrete, "HurdleProbs", dist.discrete.ZeroInflatedProbs))
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution, *ZERO_ADDING)
+
+
+def components(distribution: Any) -> list[Any]:
+    """The distributions that a wrapper or a mixture takes its values from; none for any other."""
+    if isinstance(distribution, dist.MixtureSameFamily):
+        return [distribution.component_distribution]
+    if isinstance(distribution, dist.MixtureGeneral):
+        return list(distribution.component_distributions)
+    return [distribution.base_dist] if isinstance(distribution, _WRAPPERS) else []
+
+
+def log_density(distribution: Any, value: Any) -> Any:
+    """`distribution.log_prob(value)`, and minus infinity wherever the value is impossible."""
+    result = _guarded(distribution).log_prob(value)
+    return jnp.where(result < LOG_ZERO / 2, -jnp.inf, result)
+
+
+def _guarded(part: Any) -> Any:
+    """A distribution, or a list of them, with a safe `log_prob`. Anything else is left as it is."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_guarded, part))
+    if not isinstance(part, dist.Distribution):
+        return part
+    plain = copy.copy(part)
+    if type(part) is dist.TransformedDistribution and len(part.transforms) > 1:
+        # One transform at a time, so that each one's range is checked before it is inverted.
+        plain.base_dist = dist.TransformedDistribution(part.base_dist, part.transforms[:-1])
+        plain.transforms = part.transforms[-1:]
+    vars(plain).update({name: _guarded(attribute) for name, attribute in vars(plain).items()})
+    plain._validate_args = False
+    guarded = copy.copy(plain)
+    vars(guarded)["log_prob"] = functools.partial(_log_prob, plain)
+    return guarded
+
+
+def _log_prob(distribution: Any, value: Any) -> Any:
+    support, event_shape = distribution.support, tuple(distribution.event_shape)
+    # A wrapper leaves the support to its parts. A support with other event axes is not that of the whole value.
+    unchecked = support is None or support is constraints.real or constraints.is_dependent(support)
+    if unchecked or components(distribution) or support.event_dim != len(event_shape):
+        return _floored(distribution.log_prob(value))
+    value = jnp.asarray(value)
+    inside = support(value)
+    if found := _discrete_family(distribution):
+        return _floored(jnp.where(inside, _polynomial(*found, value.astype(float), bool(event_shape)), LOG_ZERO))
+    result = distribution.log_prob(_moved_inside(support, value, inside, event_shape))
+    return _floored(jnp.where(inside, result, LOG_ZERO))
+
+
+def _floored(log: Any) -> Any:
+    return jnp.where(log <= LOG_ZERO, LOG_ZERO, log)
+
+
+def _moved_inside(support: Any, value: Any, inside: Any, event_shape: tuple[int, ...]) -> Any:
+    """The value, with some point of the support in place of each draw that is not `inside`."""
+    try:
+        feasible = lax.stop_gradient(support.feasible_like(jnp.zeros(inside.shape + event_shape, value.dtype)))
+    except NotImplementedError:
+        return value
+    kept = inside.reshape(inside.shape + (1,) * len(event_shape)) | ~jnp.isfinite(feasible)
+    return jnp.where(kept, value, jnp.asarray(feasible, value.dtype))
+
+
+def _discrete_family(distribution: Any) -> tuple[Family, dict[str, Any]] | None:
+    if family := COUNTS_BY_LOGITS.get(type(distribution)):
+        return family, {name: getattr(distribution, name) for name in family.arguments}
+    return find_family(distribution) if distribution.support.is_discrete else None
+
+
+def _polynomial(family: Family, arguments: Mapping[str, Any], value: Any, is_vector: bool) -> Any:
+    """A discrete family's products at given numbers. A value is a scalar or, for counts, a vector."""
+    operands = {name: jnp.asarray(x, float) for name, x in arguments.items()}
+    if is_vector:
+        operands = {name: x if family.arguments[name] else x[..., None] for name, x in operands.items()}
+    operands[VALUE] = value
+    total: Any = 0.0
+    for coefficient, statistics in family.products:
+        factors = []
+        for key, statistic in statistics.items():
+            factor = statistic.apply(*(operands[name] for name in ([key] if isinstance(key, str) else key)))
+            factors.append(factor[..., None] if statistic.reduces else factor)
+        product = coefficient * math.prod(factors)
+        total += product.sum(-1) if is_vector else product
+    if family.distribution not in CATEGORICAL:
+        return total
+    shape = jnp.broadcast_shapes(total.shape[:-1], value.shape)
+    table = jnp.broadcast_to(total, (*shape, total.shape[-1]))
+    return jnp.take_along_axis(table, jnp.broadcast_to(value, shape).astype(int)[..., None], -1, mode="clip")[..., 0]
