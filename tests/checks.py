@@ -18,6 +18,7 @@ def fit(model, X, **options):
         fitted = model.fit(X, **{"random_state": 0, **options})
     history = np.asarray(fitted.history)
     assert np.isfinite(history).all(), f"history is not finite: {history}"
+    assert fitted.stop_reason != "objective rose"
     slack = 1e-5 if options.get("dtype") == "float32" else 1e-9
     rises = np.diff(history) - slack * (np.abs(history).max() + 1)
     assert (rises <= 0).all(), f"history rises by {np.diff(history).max():.3g} at step {rises.argmax() + 1}"

@@ -51,7 +51,7 @@ class _Eliminator:
         return math.prod(self.graph[name].states for name in names)
 
     def _check_steps(self, clique: Collection[str]) -> None:
-        """A table that looks a step back is moved along that plate whole, so all that varies there must move with it."""
+        """A table that looks a step back is moved along that plate whole, so all that varies there moves with it."""
         for past, other in itertools.product(filter(is_lagged, sorted(clique)), sorted(clique)):
             plates, others = self.graph[past].plates, self.graph[other].plates
             if plates[-1] in others and others != plates:
