@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from judge import engine_settings
 from judged_joint import Gaussian, Q, Site, Table
 
 from fedecomp.api.results import ask, features_for
 from fedecomp.graph import current, is_lagged, lagged
 from fedecomp.plan import is_temporal
-from fedecomp.settings import engine_settings
 from fedecomp.tensors import SAMPLE, plate_dim
 
 
@@ -169,6 +169,20 @@ def chosen_q(fitted, X):
     """The declared Q, or the automatic one."""
     with engine_settings():
         return fitted.bound(X).schema.plan.q
+
+
+def free_energy_beside_terms(fitted, X, granularity):
+    """The F that `decompose` computes along with its terms. It takes no further compiled code."""
+    energies = np.full(len(X), np.nan)
+
+    def receive(_, samples, found, terms):
+        energies[samples] = found
+
+    with engine_settings():
+        bound = fitted.bound(X)
+        reader = features_for(bound.schema.plan, "state" if granularity == "factor" else granularity, (), {})[0]
+        ask([bound], bound.schema.encode(X), reader, receive, extra=reader.width)
+    return energies
 
 
 def read(fitted, X, granularity="state"):

@@ -17,6 +17,7 @@ import engine_q
 import numpy as np
 from checks import assert_sums_to
 from judge import Judge
+from random_links import pick
 from random_programs import random_program
 from sklearn.exceptions import ConvergenceWarning
 
@@ -96,50 +97,63 @@ def is_one_block(judge, q):
     return all(any(scope <= block for block in blocks) for scope in scopes if scope)
 
 
-def check_inference(judge, fitted, X, granularity):
-    """Hold F against the judge. Returns each sample's F, -log p(x), and the kind of Q: "exact", "bound" or "point"."""
-    params, q = fitted.params, engine_q.chosen_q(fitted, X)
+def check_q(judge, fitted, X, granularity, evidence):
+    """Read Q, and hold F against the judge's F of that Q. Returns F, and whether the engine takes Q to be exact."""
     readings = engine_q.read(fitted, X, granularity)
-    joints = [judge.joint(params, sample) for sample in X]
-    energy = np.array([reading.free_energy for reading in readings])
-    evidence = np.array([joint.evidence() for joint in joints])
-    if any(block.kind == "point" for block in q.blocks):
-        kind = "point"
-    else:
-        kind = "exact" if readings[0].is_exact or is_one_block(judge, q) else "bound"
-        assert_at_least(energy, evidence, "F is below -log p")
-    if kind == "exact":
-        assert_close(energy, evidence, "an exact Q's F is not -log p")
-    for sample, joint, reading in zip(X, joints, readings, strict=True):
-        joint = judge.joint(params, sample, reading.q.points) if reading.q.points else joint
+    for sample, reading, least in zip(X, readings, evidence, strict=True):
+        joint = judge.joint(fitted.params, sample, reading.q.points)
         assert_close(reading.free_energy, joint.free_energy(reading.q), "F is not the judge's F of that Q")
         assert_close(reading.terms.sum(), reading.free_energy, "the terms do not sum to F")
-    return energy, evidence, kind
+        if not reading.q.points:
+            assert_at_least(reading.free_energy, least, "F is below -log p")
+    return np.array([reading.free_energy for reading in readings]), readings[0].is_exact
+
+
+def check_inference(judge, fitted, X, evidence, rng):
+    """Returns the kind of Q: "exact", "bound" or "point".
+
+    Each way to ask for results is compiled anew, so programs take turns at them. An exact Q need not be read.
+    """
+    q, granularity = engine_q.chosen_q(fitted, X), pick(rng, {"factor": 2, "state": 2, "configuration": 1})
+    exact = is_one_block(judge, q)
+    unread = exact and rng.random() < 0.7
+    if unread:
+        energy = engine_q.free_energy_beside_terms(fitted, X, granularity)
+    else:
+        energy, claimed = check_q(judge, fitted, X, granularity, evidence)
+        exact = exact or claimed
+    if exact:
+        assert_close(energy, evidence, "an exact Q's F is not -log p")
+    if unread or rng.random() < 0.1:
+        assert_close(fitted.decompose(X, granularity).values.sum(1), energy, "decompose does not sum to F")
+    if rng.random() < 0.05:
+        assert_close(fitted.free_energy(X), energy, "free_energy is not F")
+    return "exact" if exact else "point" if any(block.kind == "point" for block in q.blocks) else "bound"
 
 
 def check(model, params, X, qs, seed=0):
     """Check one program, and return the kind of its Q. The seed chooses among the ways to ask for results."""
-    judge = Judge(model, X)
-    # Zeros can rule a random sample out.
+    judge, rng = Judge(model, X), np.random.default_rng([seed, 1])
     before = judge.evidence(params)
-    X, before = [x for x, energy in zip(X, before, strict=True) if energy < np.inf], before[before < np.inf]
-    if not X:
-        return None
-    model = first_accepted(judge, model, qs, X)
-    fitted = honest_fit(model, X, STEPS, init=params, random_state=0)
-    judged = model.with_params(params) if seed % 7 == 0 else fitted
-    granularity = ("state", "factor", "configuration", "factor", "state")[seed % 5]
-    energy, evidence, kind = check_inference(judge, judged, X, granularity)
-    if judged is fitted and kind != "point" and (log_prior := judge.log_prior(fitted.params)) is not None:
-        assert_at_least(fitted.history[-1], evidence.sum() - log_prior, "the objective is below the judge's")
+    possible = before < np.inf  # Zeros can rule a random sample out.
+    if not possible.any():
+        return "impossible"
+    judge.samples = X = [sample for sample, keep in zip(X, possible, strict=True) if keep]
+    model, before = first_accepted(judge, model, qs, X), before[possible]
+    # Gradient steps take the longest to compile, so most programs hold those parameters.
+    slow = [variable.name for variable in model.explain(X).variables if "L-BFGS" in variable.update]
+    fitted = honest_fit(model, X, STEPS, init=params, fixed=slow if rng.random() < 0.6 else [], random_state=0)
+    after = judge.evidence(fitted.params)
+    if rng.random() < 0.15:
+        kind = check_inference(judge, model.with_params(params), X, before, rng)
+    else:
+        kind = check_inference(judge, fitted, X, after, rng)
+    if kind != "point" and judge.log_prior(params) is not None:
+        start, end = before.sum() - judge.log_prior(params), after.sum() - judge.log_prior(fitted.params)
+        assert_at_least(fitted.history[-1], end, "the objective is below the judge's")
         if kind == "exact":
-            assert_close(fitted.history[-1], evidence.sum() - log_prior, "the objective is not the judge's")
-            start = before.sum() - judge.log_prior(params)
+            assert_close(fitted.history[-1], end, "the objective is not the judge's")
             assert_at_least(start, fitted.history[0], "the first step raised the objective")
-    if seed % 8 == 0:
-        assert_close(judged.decompose(X, granularity).values.sum(1), energy, "decompose does not sum to F")
-    elif seed % 16 == 1:
-        assert_close(judged.free_energy(X), energy, "free_energy is not F")
     return kind
 
 

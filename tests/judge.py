@@ -9,6 +9,7 @@ for each configuration z the log density must be quadratic in the vector u of re
 Usage: `Judge(model, X).evidence(params)`, or `Judge(model, X).joint(params, X[0]).free_energy(q)`.
 """
 
+import functools
 import itertools
 import math
 from contextlib import contextmanager
@@ -22,7 +23,11 @@ from judged_joint import Joint, Site
 from numpyro import distributions
 
 from fedecomp.language import listening
-from fedecomp.settings import engine_settings
+
+try:
+    from fedecomp.settings import engine_settings
+except ImportError:  # The judge also runs against version 0.1.0, to show that it finds that version's faults.
+    engine_settings = functools.partial(jax.enable_x64, True)
 
 _BATCH = 32
 # The body runs on few rows, so it is compiled with the least effort.

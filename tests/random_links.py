@@ -11,7 +11,8 @@ class Value(NamedTuple):
     """Something that an argument may read.
 
     Attributes:
-        kind: "state" (from 0 to `states`, exclusive), "flag" (a boolean), "whole", "real" or "gaussian" (a latent).
+        kind: "state" (from 0 to `states`, exclusive), "flag" (a boolean), "whole", "real", "nonzero" (a real that holds
+            whole numbers other than 0) or "gaussian" (a latent).
         shape: () or the length of a vector.
     """
 
@@ -128,6 +129,8 @@ class Links:
             return value.text
         if value.kind == "real" and self.chance(0.2):
             value = value._replace(text=pick(self.rng, ["jnp.sin({})", "jnp.sqrt({}**2)"]).format(value.text))
+        if value.kind == "nonzero":
+            value = value._replace(text=pick(self.rng, ["{}", "{} ** -2", "({} / 2)"]).format(value.text))
         slope = self.selection("slope", discrete, own + value.shape)
         return f"{slope} {'@' if value.shape else '*'} {value.text}"
 
@@ -155,7 +158,10 @@ class Links:
         discrete, real = _split(parents)
         own = (*own, states) if states else own
         if real or self.chance(self.intricate / 4):
-            return f"logits={self.mean(parents, own)}"
+            logits = self.mean(parents, own)
+            if states > 2 and self.chance(self.zeros):
+                logits = f"jnp.where(np.arange({states}) == 1, -jnp.inf, {logits})"
+            return f"logits={logits}"
         return f"probs={self.table('table' if states else 'chance', discrete, own)}"
 
     def normal(self, parents, own, family="Normal"):

@@ -21,9 +21,9 @@ LAYOUTS = {
     (("time",), ("time", "unit")): 0.5,
     (("unit",), ("time",), ("unit", "time")): 1.5,
 }
-EMISSIONS = {"Normal": 8, "MultivariateNormal": 2.5, "Categorical": 3, "Bernoulli": 2, "Poisson": 1.5}
+EMISSIONS = {"Normal": 8, "MultivariateNormal": 1.5, "Categorical": 3, "Bernoulli": 2, "Poisson": 1.5}
 EMISSIONS |= dict.fromkeys(["Binomial", "Multinomial", "Exponential", "Gamma", "Beta", "StudentT", "Laplace"], 0.25)
-GAUSSIAN = ("Normal", "MultivariateNormal")
+GAUSSIAN = {"Normal": 3, "MultivariateNormal": 1}
 # By family of an observation or type of a `given`: how its values are drawn.
 DRAWS = {
     **dict.fromkeys([*GAUSSIAN, "StudentT", "Laplace", "real", "vector"], "rng.normal(size={shape})"),
@@ -37,7 +37,7 @@ DRAWS = {
     "whole real": "rng.choice([-2.0, -1.0, 1.0, 3.0], size={shape})",
 }
 GIVENS = {"bool": "flag", "integer": "whole", "category": "state", "label": "state"}
-GIVENS |= dict.fromkeys(["whole real", "real", "vector"], "real")
+GIVENS |= {"whole real": "nonzero", "real": "real", "vector": "real"}
 # By role of a parameter: its constraint, a prior and how its value is drawn.
 ROLES = {
     "table": ("constraints.simplex", "Dirichlet(np.full({last}, 2.0))", "simplex(rng, *{shape})"),
@@ -115,7 +115,7 @@ class _Writer:
     def draw_nodes(self):
         """One to three latents, one or two observations and up to two givens. The last group has an observation."""
         rng, last = self.rng, len(self.layout) - 1
-        gaussian = pick(rng, {0: 6, 0.5: 2, 1: 2})
+        gaussian = pick(rng, {0: 7, 0.5: 1.5, 1: 1.5})
         groups = rng.permutation(last + 1).tolist() + rng.integers(last + 1, size=2).tolist()
         copies, states = pick(rng, [2, 3]), pick(rng, {2: 2, 3: 1})
         nodes = []
@@ -124,7 +124,7 @@ class _Writer:
             shape, count = (2,) if family == "vector" else (), 3 if GIVENS[family] == "state" else 0
             nodes.append(Node(name, "given", family, group, self.layout[group], shape, count))
         for name, group in zip("abc"[: pick(rng, {1: 4, 2: 4, 3: 1})], groups, strict=False):
-            shape = (copies,) if self.chance(0.25) else ()
+            shape = (copies,) if self.chance(0.3) else ()
             if self.chance(gaussian):
                 family, shape, count = pick(rng, GAUSSIAN), (2,) if shape or self.chance(0.2) else (), 0
                 family = family if shape else "Normal"
@@ -133,11 +133,11 @@ class _Writer:
                 count = 2 if shape or family == "Bernoulli" else states if self.chance(0.8) else 5 - states
             nodes.append(Node(name, "latent", family, group, self.layout[group], shape, count))
         for name, group in zip("xy"[: pick(rng, {1: 7, 2: 3})], [last, int(rng.integers(last + 1))], strict=False):
-            family = pick(rng, GAUSSIAN) if self.chance(gaussian) else pick(rng, EMISSIONS)
-            shapes = {(): 3, (copies,): 3 if any(node.shape == (copies,) for node in nodes) else 1}
+            family = pick(rng, GAUSSIAN) if self.chance(gaussian / 2) else pick(rng, EMISSIONS)
+            shapes = {(): 3, (copies,): 8 if any(node.shape == (copies,) for node in nodes) else 1}
             shapes |= {
                 "Normal": {(1,): 0.3, (9,): 0.3, (int(rng.integers(65, 80)),): 0.6},
-                "MultivariateNormal": {(): 0, (9,): 0.6},
+                "MultivariateNormal": {(): 0, (9,): 0.5},
                 "Multinomial": {(): 0, (copies,): 0, (3,): 1},
                 "Bernoulli": {(70,): 0.3},
             }.get(family, {})
@@ -158,7 +158,7 @@ class _Writer:
         values = self.readable(node, earlier)
         if node.states and self.chance(0.7):  # Real parents make logits, which are slow to compile.
             values = [value for value in values if value.kind != "real"]
-        parents = self.links.some(values, 0.8 if node.role == "observe" else 0.65)[-3:]
+        parents = self.links.some(values, 0.85 if node.role == "observe" else 0.65)[-3:]
         if node.plates and self.chance(0.1):
             plate = pick(self.rng, node.plates)
             parents.append(pick(self.rng, [Value(plate, "whole"), Value(plate, "state", (), LONGEST)]))
@@ -183,7 +183,8 @@ class _Writer:
         if family in ("Categorical", "Bernoulli"):
             return f"{family}({links.probabilities(parents, own, node.states if family == 'Categorical' else 0)})"
         if family == "Binomial":
-            return f"Binomial(3, {links.probabilities(parents, own, 0)})"
+            counts = [f"2 + {value.text}" for value in parents if value.kind in ("state", "whole") and not value.shape]
+            return f"Binomial({pick(self.rng, ['3', *counts])}, {links.probabilities(parents, own, 0)})"
         if family == "Multinomial":
             return f"Multinomial(4, {links.probabilities(parents, (), 3)})"
         rate = links.positive("rate", parents, own)
@@ -205,12 +206,13 @@ class _Writer:
         return configurations <= MAX_CONFIGURATIONS and real <= MAX_REAL_SITES
 
     def draw_lengths(self):
-        """The plates' lengths in four samples: the first as long as the judge allows, the others shorter or empty."""
+        """The plates' lengths in each sample: the first as long as the judge allows, any others shorter or empty."""
         longest = {plate: 4 if plate == "time" else 3 for plate in self.plates}
         while not self.fits_the_judge(longest) and max(longest.values(), default=1) > 1:
             longest[max(longest, key=lambda plate: longest[plate] + self.rng.random())] -= 1
         least = pick(self.rng, {0: 3, 1: 2, LONGEST: 1})
-        others = [{p: int(self.rng.integers(min(least, n), n + 1)) for p, n in longest.items()} for _ in range(3)]
+        count = pick(self.rng, {0: 2, 3: 3})
+        others = [{p: int(self.rng.integers(min(least, n), n + 1)) for p, n in longest.items()} for _ in range(count)]
         return longest, [tuple(lengths[plate] for plate in self.ragged) for lengths in [longest, *others]]
 
     def write_params(self):

@@ -7,4 +7,4 @@ import pytest
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_agrees_with_the_judge(seed):
     print(fuzz.script(seed))
-    assert fuzz.check_seed(seed) is not None
+    assert fuzz.check_seed(seed) != "impossible"
