@@ -11,12 +11,10 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.data import Dataset, Input, Source, Support
-from fedecomp.errors import DataError
-from fedecomp.graph import Graph, Variable, check_indices, lagged, trace
+from fedecomp.graph import Graph, Variable, check_indices, trace
 from fedecomp.inference.network import Network
 from fedecomp.language import Declaration, MeanField
 from fedecomp.plan import Plan, make_plan
-from fedecomp.tensors import plate_dim
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class KnownSizes:
         return self.sizes[name] if name in self.sizes or self.source is None else self.source.size(name)
 
     def is_whole(self, name: str) -> bool:
-        return name in self.whole if self.source is None else self.source.is_whole(name)
+        return name in self.whole or (self.source is not None and self.source.is_labelled(name))
 
 
 class _Traced:
@@ -122,7 +120,7 @@ class Schema:
     @property
     def sizes(self) -> KnownSizes:
         graph = self.plan.graph
-        whole = [name for name, v in graph.declared.items() if v.role == "given" and (v.states or v.integer)]
+        whole = [name for name, v in graph.declared.items() if v.role == "given" and v.states]
         return KnownSizes(self.declaration, graph.sizes, whole)
 
     def encode(self, X: Any) -> Dataset:
@@ -134,11 +132,5 @@ class Schema:
         fixed = {plate: length for plate, length in graph.plates.items() if length}
         covariates = [spec.name for spec in self.inputs if graph[spec.name].role == "given"]
         data = source.encode(self.inputs, fixed, supports, covariates, padded=graph.plates.keys() - fixed)
-        indices = {step: bounds for name, bounds in data.extent.items() for step in (name, lagged(name))}
-        used = set().union(*(link.inputs for factor in graph.factors for link in factor.links))
-        for plate, lengths in data.passed_lengths.items():
-            if plate_dim(plate) in used and not graph.plates[plate]:
-                indices[plate_dim(plate)] = (0, max(int(lengths.max()), 1) - 1)
-        if indices:
-            check_indices(graph.program, graph.ranges | indices, DataError)
+        check_indices(graph, data)
         return data

@@ -7,7 +7,7 @@ from numpyro.distributions import constraints
 from fedecomp.errors import DeclarationError
 from fedecomp.graph.forms import form_of
 from fedecomp.graph.indexing import check_indices
-from fedecomp.graph.structure import Factor, Graph
+from fedecomp.graph.structure import Factor, Graph, current, is_lagged
 from fedecomp.language import Declaration
 from fedecomp.tensors import is_plate, plate_dim
 
@@ -30,7 +30,8 @@ def check_graph(graph: Graph, declaration: Declaration) -> None:
     for variable in graph.declared.values():
         if variable.counts:
             _check_bag(graph, variable.name, declaration.axes(variable.name).names[-1])
-    check_indices(graph.program, graph.ranges)
+    _check_derivatives(graph)
+    check_indices(graph)
 
 
 def _check_inputs(graph: Graph, declaration: Declaration) -> None:
@@ -38,9 +39,9 @@ def _check_inputs(graph: Graph, declaration: Declaration) -> None:
         raise DeclarationError(f"{graph.name} observes nothing. Declare its data with fd.observe.")
     inputs = [name for name, variable in graph.declared.items() if variable.is_data]
     for option, names in (("data", declaration.data), ("categories", declaration.categories)):
-        for name in set(names).difference(inputs):
+        if unknown := [name for name in names if name not in inputs]:
             raise DeclarationError(
-                f"{option}= names {name!r}, which is neither observed nor given. The inputs are {inputs}."
+                f"{option}= names {unknown[0]!r}, which is neither observed nor given. The inputs are {inputs}."
             )
 
 
@@ -52,6 +53,11 @@ def _check_plates(graph: Graph, factor: Factor) -> None:
             raise DeclarationError(
                 f"{child.source!r} depends on {name.lstrip('@')!r}, which varies along the plates {plates}. "
                 f"Declare {child.source!r} inside those plates."
+            )
+        if is_lagged(name) and (factor.step != "rest" or plates != child.plates):
+            raise DeclarationError(
+                f"{child.source!r} uses {name} outside a then= of the plate {plates[-1]!r}. Give {child.source!r} a "
+                "then= of its own in that plate, and read the step before from its `last`."
             )
         if child.shared and not graph[name].shared:
             raise DeclarationError(
@@ -74,6 +80,19 @@ def _check_constraints(graph: Graph, factor: Factor) -> None:
                         f"ranges over {graph[name].support}. Declare it with the constraint or a "
                         f"distribution that is {suggestion}."
                     )
+
+
+def _check_derivatives(graph: Graph) -> None:
+    for op in graph.program.ops:
+        if op.differentiated.isdisjoint(("pure_callback", "io_callback")):
+            continue
+        names = graph.program.names(op.inputs)
+        variables = [graph[name] for name in sorted(names) if current(name) in graph.variables]
+        if hidden := [v.name for v in variables if not v.is_data and not v.states]:
+            raise DeclarationError(
+                f"{hidden[0]!r} passes through a callback, which JAX cannot differentiate. Write that step in "
+                "jax.numpy, or give it a derivative with jax.custom_jvp."
+            )
 
 
 def _check_bag(graph: Graph, name: str, plate: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,12 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *xs, **_: function(*xs)
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+def _divide(x: Any, y: Any) -> Any:
+    """Integers are divided towards zero."""
+    return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -46,7 +51,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sign": np.sign,
     "abs": np.abs,
     "rem": np.fmod,
-    "div": np.true_divide,  # the cast to an integer result truncates, as lax.div does
+    "div": _divide,
     "lt": np.less,
     "le": np.less_equal,
     "gt": np.greater,
@@ -61,6 +66,28 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 NUMPY: dict[str, Callable[..., Any]] = {
     **MOVES,
-    **{name: _plain(function) for name, function in _ELEMENTWISE.items()},
+    **{name: _plain(function) for name, function in _ARITHMETIC.items()},
     "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
 }
+
+# Each output element depends on the operands' elements at its own position alone.
+ELEMENTWISE = {
+    *_ARITHMETIC,
+    *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "pow", "integer_pow", "square", "tanh", "logistic"),
+    *("sin", "cos", "erf", "lgamma", "floor", "ceil", "round", "clamp", "not", "xor"),
+}
+
+
+def fold(name: str, operands: Sequence[Any], params: Mapping[str, Any], dtype: Any) -> np.ndarray | None:
+    """An operation on constants. None where NumPy may differ from XLA, as in a division by zero or a cast of 1e30."""
+    types = [dtype, *(x.dtype for x in operands)]
+    if name not in NUMPY or not all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
+        return None
+    try:
+        with np.errstate(all="raise"):
+            result = np.asarray(NUMPY[name](*operands, **params))
+            cast = result.astype(dtype)
+    except (FloatingPointError, ValueError):
+        return None
+    saturates = result.dtype.kind == "f" and dtype.kind in "iu" and (np.trunc(result) != cast).any()
+    return None if saturates else cast

@@ -11,22 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from fedecomp.graph.concrete import MOVES, NUMPY
+from fedecomp.graph.bounds import may_overflow
+from fedecomp.graph.concrete import ELEMENTWISE, MOVES
 from fedecomp.graph.forms import LINEAR
-from fedecomp.graph.program import Link, Op
+from fedecomp.graph.program import Link, Op, Program
 
-_ELEMENTWISE = (set(NUMPY) - set(MOVES)) | {
-    "exp",
-    "log",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "pow",
-    "integer_pow",
-    "square",
-    "tanh",
-    "logistic",
-}
+_REARRANGEMENTS = {*MOVES, "pad", "split", "unstack", "tile"}
 
 
 def _union(bits: Any, axes: Sequence[int] | None = None) -> Any:
@@ -40,7 +30,7 @@ def _step(op: Op, bits: Sequence[Any], shape: tuple[int, ...]) -> Any:
     """Each element's set of variables, as the bits of a Python integer."""
     if op.name in MOVES:
         result = MOVES[op.name](*bits, **op.params)
-    elif op.name in _ELEMENTWISE:
+    elif op.name in ELEMENTWISE:
         result = functools.reduce(np.bitwise_or, bits)
     elif op.name == "reduce_sum":
         result = _union(bits[0], op.params["axes"])
@@ -52,6 +42,19 @@ def _step(op: Op, bits: Sequence[Any], shape: tuple[int, ...]) -> Any:
     return np.broadcast_to(np.asarray(result, object), shape)
 
 
+def _is_linear(program: Program, op: Op, dependent: Sequence[int]) -> bool:
+    """Whether the operation is affine in the operands at these positions, with no truncation or overflow."""
+    if op.name in _REARRANGEMENTS or (op.name in ("gather", "dynamic_slice") and dependent == [0]):
+        return True
+    sums = op.name in LINEAR and op.name != "select_n"
+    scales = op.name in ("mul", "dot_general", "convert_element_type") and len(dependent) == 1
+    result = op.outputs[0]
+    if program.dtypes[result] in (np.float32, np.float64):
+        return sums or scales or (op.name == "div" and dependent == [0])
+    whole = all(map(program.is_whole, (*op.inputs, result))) and program.dtypes[result] != np.bool_
+    return (sums or scales) and whole and not may_overflow(program, result)
+
+
 def _analyse(link: Link, names: Sequence[str]) -> tuple[int, bool]:
     program = link.program
     bits = {node: np.asarray(1 << names.index(name), object) for node, name in program.inputs.items() if name in names}
@@ -61,10 +64,7 @@ def _analyse(link: Link, names: Sequence[str]) -> tuple[int, bool]:
         if not dependent:
             continue
         operands = [bits.get(node, np.zeros(program.shapes[node], object)) for node in op.inputs]
-        linear = op.name in MOVES or op.name in LINEAR - {"select_n"}
-        linear |= len(dependent) == 1 and op.name in ("mul", "dot_general", "convert_element_type")
-        linear |= dependent == [0] and op.name in ("div", "gather", "dynamic_slice")
-        linear &= all(additive[op.inputs[position]] for position in dependent)
+        linear = all(additive[op.inputs[i]] for i in dependent) and _is_linear(program, op, dependent)
         for node in op.outputs:
             bits[node] = _step(op, operands, program.shapes[node])
             additive[node] = linear or all(b & (b - 1) == 0 for b in set(bits[node].flat))

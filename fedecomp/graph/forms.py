@@ -11,6 +11,7 @@ import numpy as np
 
 from fedecomp.graph.concrete import MOVES
 from fedecomp.graph.program import Link, Op, Program
+from fedecomp.graph.reads import Read
 
 _JOINS = {"concatenate", "stack"}
 _SELECTS = (set(MOVES) - _JOINS) | {"dynamic_slice", "gather"}
@@ -22,16 +23,22 @@ LINEAR = _JOINS | {"add", "sub", "neg", "reduce_sum", "cumsum", "pad", "select_n
 class Form:
     """`link = multiplier * selection(variable) ** exponent`, or if `exponent` is None, merely affine.
 
-    `scaled` says that there is a multiplier, and `uniform` that it is constant over the last two axes.
+    Attributes:
+        scaled: Whether there is a multiplier.
+        uniform: Whether the multiplier is constant over the last two axes.
+        raised: Whether a power was taken on the way. Powers that cancel, as in 1 / (1 / x), still fail at zero.
+        whole_axes: How many of the variable's last axes are still the link's last axes, whole and in order.
     """
 
     exponent: float | None = 1.0
     scaled: bool = False
     uniform: bool = True
+    raised: bool = False
+    whole_axes: int = 0
 
     @property
     def affine(self) -> bool:
-        return self.exponent in (1, None)
+        return self.exponent in (1, None) and not self.raised
 
     @property
     def plain(self) -> bool:
@@ -42,42 +49,95 @@ class Form:
 def _exponent(program: Program, op: Op) -> float | None:
     if op.name == "pow":
         constant = program.constants.get(op.inputs[1])
-        return float(constant) if constant is not None and constant.ndim == 0 else None
+        return float(constant) if constant is not None and constant.ndim == 0 and np.isfinite(constant) else None
     return float(op.params["y"]) if op.name == "integer_pow" else _POWERS.get(op.name)
+
+
+def _raised(form: Form, exponent: float, nonnegative: bool) -> Form | None:
+    """(c * x**a) ** b = c**b * x**(a * b) holds for a whole b, or for x >= 0: sqrt(x**2) is |x|."""
+    if exponent == 1:
+        return form
+    if form.exponent is None or not (nonnegative or exponent.is_integer()):
+        return None
+    return replace(form, exponent=form.exponent * exponent, raised=True)
 
 
 def _product(program: Program, op: Op, forms: Mapping[int, Form]) -> Form | None:
     position, form = next(iter(forms.items()))
     if len(forms) == 2:
-        square = op.name == "mul" and op.inputs[0] == op.inputs[1] and form.exponent is not None
-        return replace(form, exponent=2 * (form.exponent or 0)) if square else None
-    inverted = op.name == "div" and position == 1
-    if form.exponent is None:
-        return None if inverted else form
+        return _raised(form, 2.0, False) if op.name == "mul" and op.inputs[0] == op.inputs[1] else None
+    factor = _raised(form, -1.0, False) if op.name == "div" and position == 1 else form
+    if factor is None or factor.exponent is None:
+        return factor
     uniform = form.uniform and set(program.shapes[op.inputs[1 - position]][-2:]) <= {1}
-    return Form(-form.exponent if inverted else form.exponent, True, uniform)
+    return replace(factor, scaled=True, uniform=uniform)
 
 
-def _step(program: Program, op: Op, forms: Mapping[int, Form]) -> Form | None:
+def _stays(op: Op, before: int, after: int) -> bool:
+    """Whether a selection makes the operand's axis `before` its result's axis `after`, if their lengths agree."""
+    if op.name == "broadcast_in_dim":
+        return op.params["broadcast_dimensions"][before] == after
+    if op.name == "transpose":
+        return op.params["permutation"][after] == before
+    if op.name in ("rev", "squeeze"):
+        return before not in op.params["dimensions"]
+    if op.name == "reshape":
+        return op.params["dimensions"] is None
+    if op.name == "gather":
+        numbers = op.params["dimension_numbers"]
+        return after in numbers.offset_dims and before not in (
+            *numbers.collapsed_slice_dims,
+            *numbers.operand_batching_dims,
+        )
+    return True
+
+
+def _selected(program: Program, op: Op, form: Form) -> Form | None:
+    read = Read(program, op)
+    if read.fills_with_a_number and not read.stays_inside():
+        return Form(None, True) if form.affine else None
+    operand, result = program.shapes[op.inputs[0]], program.shapes[op.outputs[0]]
+    kept = 0
+    while kept < min(form.whole_axes, len(result)):
+        before, after = len(operand) - 1 - kept, len(result) - 1 - kept
+        if operand[before] != result[after] or not _stays(op, before, after):
+            break
+        kept += 1
+    return replace(form, whole_axes=kept)
+
+
+def _step(program: Program, op: Op, forms: Mapping[int, Form], nonnegative: bool) -> Form | None:
     """The form of an operation's result, given the forms of the operands that depend on the variable."""
     first = forms.get(0) if len(forms) == 1 else None
     if op.name in _SELECTS:
-        return first
+        return first and _selected(program, op, first)
+    if program.dtypes[op.outputs[0]] != np.float64:
+        return None
     if op.name in ("mul", "div"):
-        return _product(program, op, forms)
-    if first is not None and first.exponent is not None and (exponent := _exponent(program, op)):
-        return replace(first, exponent=first.exponent * exponent)
-    linear = op.name in LINEAR or (op.name == "dot_general" and len(forms) == 1)
-    return Form(None, True) if linear and all(form.affine for form in forms.values()) else None
+        form = _product(program, op, forms)
+    elif first is not None and (exponent := _exponent(program, op)):
+        form = _raised(first, exponent, nonnegative)
+    else:
+        linear = op.name in LINEAR or (op.name == "dot_general" and len(forms) == 1)
+        return Form(None, True) if linear and all(form.affine for form in forms.values()) else None
+    # An elementwise operation repeats an operand along its axes of length 1.
+    operand, result = program.shapes[op.inputs[min(forms)]], program.shapes[op.outputs[0]]
+    if form is not None and operand[len(operand) - form.whole_axes :] != result[len(result) - form.whole_axes :]:
+        return replace(form, whole_axes=0)
+    return form
 
 
 def _forms(link: Link, name: str) -> dict[int, Form | None]:
-    forms: dict[int, Form | None] = {node: Form() for node, found in link.program.inputs.items() if found == name}
+    program = link.program
+    nonnegative = program.is_nonnegative(name)
+    forms: dict[int, Form | None] = {
+        node: Form(whole_axes=len(program.shapes[node])) for node, found in program.inputs.items() if found == name
+    }
     for op in link.ops:
         operands = {position: forms[node] for position, node in enumerate(op.inputs) if node in forms}
         known = {position: form for position, form in operands.items() if form is not None}
         if operands:
-            result = _step(link.program, op, known) if len(known) == len(operands) else None
+            result = _step(program, op, known, nonnegative) if len(known) == len(operands) else None
             forms.update(dict.fromkeys(op.outputs, result))
     return forms
 

@@ -2,44 +2,86 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from fedecomp.graph.concrete import NUMPY
+from fedecomp.graph.calls import may_leave_table
+from fedecomp.graph.concrete import NUMPY, fold
+from fedecomp.graph.derivatives import with_explicit_jacobian
+from fedecomp.graph.fingerprints import Fingerprint
+
+Interval = tuple[float, float]
 
 _FOLDED_SIZE = 4096
+_POLES = {"log": 0, "log1p": -1}
 _LAPACK = re.compile(r"\b(cholesky|triangular_solve|lu|eigh?|svd|qr)\b")
+
+
+def primitives_in(params: Mapping[str, Any], with_rules: bool = True) -> Iterator[str]:
+    """The primitives nested in an operation. Without `with_rules`, not those under a custom derivative rule."""
+    for key, value in params.items():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, core.ClosedJaxpr | core.Jaxpr) and (with_rules or key != "call_jaxpr"):
+                for eqn in item.eqns:
+                    yield eqn.primitive.name
+                    yield from primitives_in(eqn.params, with_rules)
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """One primitive. Its inputs and outputs are nodes of a `Program`."""
+    """One primitive. Its inputs and outputs are nodes of a `Program`.
+
+    `may_leave_table` says of an indexing operation that its author chose what an index out of range does.
+    """
 
     primitive: Any
     params: Mapping[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    may_leave_table: bool = False
 
     @property
     def name(self) -> str:
         return self.primitive.name
 
+    @cached_property
+    def inner(self) -> frozenset[str]:
+        """The primitives in its branches, loop bodies and calls."""
+        return frozenset(primitives_in(self.params))
+
+    @cached_property
+    def differentiated(self) -> frozenset[str]:
+        """The primitives whose own derivatives make up this operation's."""
+        return frozenset([self.name, *primitives_in(self.params, with_rules=False)])
+
     def bind(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        result = self.primitive.bind(*arguments, **self.primitive.get_bind_params(self.params))
-        return result if self.primitive.multiple_results else [result]
+        def call(*operands: Any) -> Sequence[Any]:
+            result = self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
+            return result if self.primitive.multiple_results else [result]
+
+        if self.name in _POLES:
+            # log 0 marks what is impossible and has no weight. Its gradient, 0 / 0, would spread to every parameter.
+            (x,) = arguments
+            return call(jnp.where(x == _POLES[self.name], jax.lax.stop_gradient(x), x))
+        return (with_explicit_jacobian(call) if "while" in self.differentiated else call)(*arguments)
 
 
 class Program:
-    """A jaxpr with `jit` calls opened and small constants folded. Nodes are numbered in the order of computation."""
+    """A jaxpr with `jit` calls opened and small constants folded. Nodes are numbered in the order of computation.
 
-    def __init__(self, closed: Any, inputs: Sequence[str]) -> None:
+    `limits` holds the least and greatest value of each input that the model bounds.
+    """
+
+    def __init__(self, closed: Any, inputs: Sequence[str], limits: Mapping[str, Interval]) -> None:
+        self.closed, self.limits = closed, limits
         self.shapes: list[tuple[int, ...]] = []
         self.dtypes: list[Any] = []
         self.constants: dict[int, np.ndarray] = {}
@@ -51,7 +93,8 @@ class Program:
         self.shapes.append(tuple(aval.shape))
         self.dtypes.append(aval.dtype)
         if constant is not None:
-            self.constants[len(self.shapes) - 1] = np.array(constant).astype(aval.dtype)
+            is_key = jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+            self.constants[len(self.shapes) - 1] = constant if is_key else np.array(constant).astype(aval.dtype)
         return len(self.shapes) - 1
 
     def _open(self, closed: Any, arguments: Sequence[int]) -> list[int]:
@@ -73,13 +116,28 @@ class Program:
         if name == "convert_element_type" and self.dtypes[inputs[0]] == eqn.params["new_dtype"]:
             return inputs
         if name in NUMPY and eqn.outvars[0].aval.size <= _FOLDED_SIZE and all(i in self.constants for i in inputs):
-            with np.errstate(all="ignore"):
-                return [
-                    self._node(eqn.outvars[0].aval, NUMPY[name](*(self.constants[i] for i in inputs), **eqn.params))
-                ]
-        op = Op(eqn.primitive, eqn.params, tuple(inputs), tuple(self._node(var.aval) for var in eqn.outvars))
-        self.producers.update(dict.fromkeys(op.outputs, op))
-        return op.outputs
+            aval = eqn.outvars[0].aval
+            if (folded := fold(name, [self.constants[i] for i in inputs], eqn.params, aval.dtype)) is not None:
+                return [self._node(aval, folded)]
+        params = eqn.params
+        if name == "pure_callback" and params["vmap_method"] is None:
+            params = params | {"vmap_method": "sequential"}  # The body is written for one element.
+        outputs = tuple(self._node(var.aval) for var in eqn.outvars)
+        op = Op(eqn.primitive, params, tuple(inputs), outputs, may_leave_table(eqn))
+        self.producers.update(dict.fromkeys(outputs, op))
+        return outputs
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """The operations that the outputs need, in order."""
+        return self.needs(self.outputs)[0]
+
+    def is_nonnegative(self, name: str) -> bool:
+        return name in self.limits and self.limits[name][0] >= 0
+
+    def is_whole(self, node: int) -> bool:
+        """Whether a node holds integers or booleans."""
+        return isinstance(self.dtypes[node], np.dtype) and self.dtypes[node].kind in "biu"
 
     def needs(self, nodes: Iterable[int], known: Iterable[int] = ()) -> tuple[list[Op], set[int]]:
         """The operations that compute `nodes` from the inputs and the `known` nodes, and the leaves that they read."""
@@ -112,17 +170,34 @@ class Program:
             values.update(zip(op.outputs, op.bind([values[i] for i in op.inputs]), strict=True))
         return values[node]
 
+    def wrapped(self, op: Op) -> tuple[int, int] | None:
+        """If `op` is `where(i < 0, i + size, i)`, as indexing counts negatives from the end: i's node, and the size."""
+        if op.name != "select_n" or len(op.inputs) != 3 or not self.is_whole(op.outputs[0]):
+            return None
+        index, constants = op.inputs[1], []
+        for node, name in ((op.inputs[0], "lt"), (op.inputs[2], "add")):
+            step = self.producers.get(node)
+            if step is None or step.name != name or step.inputs[0] != index:
+                return None
+            if step.inputs[1] not in self.constants or self.shapes[step.inputs[1]]:
+                return None
+            constants.append(int(self.constants[step.inputs[1]]))
+        return (index, constants[1]) if constants[0] == 0 else None
+
     def source(self, node: int) -> str | None:
-        """The input that an index is, seen through the casts and the wrap of negatives that indexing adds."""
+        """The integer input that an index is, seen through the wrap of negatives and casts that lose nothing."""
         op = self.producers.get(node)
         if op is None:
-            return self.inputs.get(node)
-        if op.name == "convert_element_type" and np.issubdtype(self.dtypes[node], np.integer):
-            return self.source(op.inputs[0])
-        test = self.producers.get(op.inputs[0]) if op.name == "select_n" else None
-        if test and test.name == "lt" and test.inputs[0] == op.inputs[1] and self.constants.get(test.inputs[1]) == 0:
-            return self.source(op.inputs[1])
-        return None
+            return self.inputs.get(node) if self.is_whole(node) else None
+        if wrapped := self.wrapped(op):
+            return self.source(wrapped[0])
+        if op.name != "convert_element_type" or not jnp.issubdtype(self.dtypes[node], jnp.integer):
+            return None
+        name, held = self.source(op.inputs[0]), jnp.iinfo(self.dtypes[node])
+        if name is None or np.can_cast(self.dtypes[op.inputs[0]], self.dtypes[node]):
+            return name
+        low, high = self.limits.get(name, (np.iinfo(np.int32).min, np.iinfo(np.int32).max))
+        return name if held.min <= low and high <= held.max else None
 
     def lookup(self, op: Op) -> dict[int, str]:
         """If `op` is `table[i, j]` with distinct inputs as indices and every other axis whole: axis -> input."""
@@ -138,18 +213,15 @@ class Program:
         return found if len(set(found.values())) == len(found) else {}
 
     def digest(self) -> str:
-        """Equal for programs that compute the same outputs in the same way."""
+        """Equal only for programs that compute the same outputs, and their derivatives, in the same way."""
         ops, leaves = self.needs(self.outputs)
-        digest = hashlib.sha256(repr((self.outputs, self.inputs, self.shapes, self.dtypes)).encode())
+        wiring = [(op.inputs, op.outputs, op.may_leave_table) for op in ops]
+        fingerprint = Fingerprint()
+        fingerprint.add(repr((self.outputs, self.inputs, self.shapes, self.dtypes, wiring)))
         for op in ops:
-            params = {key: value for key, value in op.params.items() if not key.startswith("jvp")}
-            digest.update(repr((op.name, op.inputs, op.outputs, params)).encode())
-            for inner in params.values():
-                for constant in getattr(inner, "consts", ()):
-                    digest.update(np.asarray(constant).tobytes())
-        for leaf in sorted(leaves.intersection(self.constants)):
-            digest.update(self.constants[leaf].tobytes())
-        return digest.hexdigest()
+            fingerprint.add_operation(op.primitive, op.params)
+        fingerprint.add([self.constants[leaf] for leaf in sorted(leaves.intersection(self.constants))])
+        return fingerprint.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,10 +21,15 @@ from fedecomp.tensors import plate_dim
 
 MAX_VARIABLES = 2000
 KEY = "~key"
+SAME_RUNS = "It must declare the same variables on each run, and none inside a function under jit, cond or scan."
 
 
 class NotConstant(DeclarationError):
     """Something that must be a constant was traced."""
+
+
+class LateGiven(Exception):
+    """The second run met a `given` inside `then=`, which the first does not call. Both must run again."""
 
 
 class Sizes(Protocol):
@@ -34,7 +39,7 @@ class Sizes(Protocol):
         """The length of an axis or the number of an input's categories; KeyError if there is no such thing."""
 
     def is_whole(self, name: str) -> bool:
-        """Whether a `given` may be traced as an integer."""
+        """Whether a `given` is known to hold categories, by its labels or from an earlier fit."""
 
 
 class _Listener:
@@ -51,7 +56,14 @@ class _Listener:
 
 
 class Discovery(_Listener):
-    """The first run: records each variable's shape, plates and kind, and hands back placeholders."""
+    """The first run: records each variable's shape, plates and kind, and hands back placeholders.
+
+    Attributes:
+        is_integer: Whether to hand out a given as an integer.
+        booleans: The integer givens that the second run hands out as booleans.
+        wide: Whether the second run hands out integers as int64.
+        late: The givens inside `then=`, each with the plates that are open there.
+    """
 
     def __init__(self, declaration: Declaration, sizes: Sizes) -> None:
         super().__init__()
@@ -59,11 +71,24 @@ class Discovery(_Listener):
         self.variables: dict[str, Variable] = {}
         self.plates: dict[str, int | None] = {}
         self.sizes: dict[str, int] = {}
+        self.is_integer: Callable[[str], bool] = self.is_category
+        self.booleans: set[str] = set()
+        self.wide = False
+        self.late: dict[str, tuple[str, ...]] = {}
 
     def start(self, zero: Any) -> None:
         """`zero` is a tracer, so that the placeholders are tracers too."""
         self.zero, self._count = zero, 0
         self.variables.clear()
+        for name, plates in self.late.items():
+            self._add(self.describe_given(name, plates))
+
+    def is_sized(self, name: str) -> bool:
+        """Whether the body asked for the number of this input's categories."""
+        return name in self.sizes and all(name not in axes.names for axes in self.declaration.data.values())
+
+    def is_category(self, name: str) -> bool:
+        return self.is_sized(name) or self.data.is_whole(name)
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -74,6 +99,9 @@ class Discovery(_Listener):
                 raise DeclarationError(
                     f"fd.size({name!r}) names neither an axis in data= (it has {known}) nor a discrete input of X."
                 ) from None
+        given = self.variables.get(name)
+        if given and given.role == "given" and self.is_sized(name) and not (given.integer or given.states):
+            raise TypeError(f"fd.size({name!r}) counts categories, so {name!r} must be an integer.")
         return self.sizes[name]
 
     def plate(self, name: str, size: int | None) -> Any:
@@ -109,6 +137,9 @@ class Discovery(_Listener):
                 f"{MAX_VARIABLES}. Declare repeated variables once, in an fd.plate."
             )
         self.variables[name] = replace(variable, source=name)
+        return self._placeholder(variable)
+
+    def _placeholder(self, variable: Variable) -> Any:
         return jnp.broadcast_to(self.zero.astype(dtype_of(variable)), variable.shape)
 
     def param(self, name: str, shape: Any, constraint: Any, prior: Any, init: Any, mask: Any, per_sample: bool) -> Any:
@@ -136,13 +167,25 @@ class Discovery(_Listener):
         }
         return self._add(Variable(name, "param", shape, _numbered(name, shape), **details))
 
-    def given(self, name: str) -> Any:
+    def describe_given(self, name: str, open_plates: tuple[str, ...]) -> Variable:
         axes = self.declaration.axes(name).names
-        own = tuple(axis for axis in axes if axis not in self.open_plates)
-        plates = tuple(plate for plate in self.open_plates if plate in axes)
-        return self._add(
-            Variable(name, "given", tuple(map(self.size, own)), own, plates, integer=self.data.is_whole(name))
-        )
+        own = tuple(axis for axis in axes if axis not in open_plates)
+        plates = tuple(plate for plate in open_plates if plate in axes)
+        earlier = self.variables.get(name)
+        if earlier is not None and earlier.role != "given":
+            raise DeclarationError(f"The name {name!r} is used twice. Use the value that its first statement returned.")
+        if earlier is None:
+            return Variable(name, "given", tuple(map(self.size, own)), own, plates, integer=self.is_integer(name))
+        if earlier.plates != plates:
+            raise DeclarationError(
+                f"fd.given({name!r}) is called in the plates {earlier.plates} and again in {plates}. Call it once, "
+                "outside the plates, and inside index its value with the plate's index."
+            )
+        return earlier
+
+    def given(self, name: str) -> Any:
+        variable = self.describe_given(name, self.open_plates)
+        return self._placeholder(variable) if variable is self.variables.get(name) else self._add(variable)
 
     def variable(self, role: str, name: str, distribution: Any, then: Any) -> Any:
         base, shape = unwrap(name, distribution)
@@ -217,45 +260,73 @@ class Recording(_Listener):
         self.found, self.inputs = found, inputs
         self.readings: list[Reading] = []
         self.draws: dict[tuple[str, str], Any] = {}
+        self.declared: set[str] = set()
+        self._stepping: str | None = None
 
     def size(self, name: str) -> int:
-        return self.found.sizes[name]
+        return self.found.size(name)
 
     def plate(self, name: str, size: int | None) -> Any:
-        return self._inside(name, self.inputs[plate_dim(name)])
+        self._check_statement(f"fd.plate({name!r})", name in self.found.plates)
+        return self._inside(name, self._widened(self.inputs[plate_dim(name)]))
+
+    def _widened(self, value: Any) -> Any:
+        return value.astype(np.int64) if self.found.wide and value.dtype == np.int32 else value
+
+    def _check_statement(self, statement: str, expected: bool) -> None:
+        if self._stepping is not None:
+            raise DeclarationError(
+                f"{statement} stands inside then= of {self._stepping!r}, where only fd.given and fd.size can. "
+                f"Move it above the statement for {self._stepping!r}, and use its value inside then=."
+            )
+        if not expected:
+            raise DeclarationError(f"{statement} appeared only when the body ran again. {SAME_RUNS}")
+
+    def _declare(self, statement: str, name: str) -> Any:
+        self._check_statement(f"fd.{statement}({name!r})", name in self.found.variables)
+        self.declared.add(name)
+        return self._value(name)
 
     def _value(self, name: str, rename: Callable[[str], str] = str) -> Any:
-        if name not in self.found.variables:
-            raise DeclarationError(
-                f"{name!r} appeared only when the body ran again. "
-                "It must declare the same variables on each run, and none inside then=."
-            )
         variable = self.found.variables[name]
         copies = [self.inputs[rename(copy.name)] for copy in variable.copies()]
-        return copies[0] if copies[0].shape == variable.shape else jnp.stack(copies).reshape(variable.shape)
+        value = copies[0] if copies[0].shape == variable.shape else jnp.stack(copies).reshape(variable.shape)
+        return value != 0 if name in self.found.booleans else self._widened(value)
 
     def _last(self, name: str) -> Any:
         same = [n for n, variable in self.found.variables.items() if variable.plates == self.open_plates]
         if name not in same:
             raise DeclarationError(
-                f"last.{name}: the plate {self.open_plates[-1]!r} has no variable {name!r}. It has {same}."
+                f"last.{name}: the plate {self.open_plates[-1]!r} has no variable {name!r}. It has {same}. "
+                "Use one of those, or declare it in the plate, outside then=."
             )
         return self._value(name, lagged)
 
     def given(self, name: str) -> Any:
-        return self._value(name)
+        if self._stepping is None:
+            return self._declare("given", name)
+        if self.found.describe_given(name, self.open_plates) is self.found.variables.get(name):
+            self.declared.add(name)
+            return self._value(name)
+        self.found.late[name] = self.open_plates
+        raise LateGiven
 
     def param(self, name: str, shape: Any, constraint: Any, prior: Any, *_: Any) -> Any:
-        value = self._value(name)
+        if self._stepping is not None and name in self.found.variables and self.found.variables[name].role == "param":
+            return self._value(name)
+        value = self._declare("param", name)
         if prior is not None:
             self._factor(name, "", prior, value)
         return value
 
     def variable(self, role: str, name: str, distribution: Any, then: Any) -> Any:
-        value = self._value(name)
+        value = self._declare("latent" if role == "latent" else "observe", name)
         self._factor(name, "" if then is None else "first", distribution, value)
         if then is not None:
-            self._factor(name, "rest", then(_Last(self._last)), value)
+            self._stepping = name
+            later = then(_Last(self._last))
+            self._stepping = None
+            self._factor(name, "rest", later, value)
         return value
 
     def _factor(self, name: str, step: str, distribution: Any, value: Any) -> None:
@@ -264,9 +335,10 @@ class Recording(_Listener):
         pairs = zip(reversed(shape), reversed(variable.shape), strict=False)
         fits = len(shape) <= len(variable.shape) and all(a in (1, b) for a, b in pairs)
         if not fits or tuple(base.event_shape) != variable.shape[len(variable.shape) - len(base.event_shape) :]:
+            which = "then= distribution" if step == "rest" else "distribution"
             raise DeclarationError(
-                f"{name!r} has shape {variable.shape} (axes {variable.axes}), but its {'then= ' * (step == 'rest')}"
-                f"distribution has shape {shape}. Make them agree; fd.size gives the length of an axis."
+                f"{name!r} has shape {variable.shape} (axes {variable.axes}), but its {which} "
+                f"has shape {shape}. Make them agree; fd.size gives the length of an axis."
             )
         if (states := count_states(name, variable.role, base)) != variable.states:
             raise DeclarationError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,11 @@ import jax
 import numpy as np
 
 from fedecomp.families import Family
-from fedecomp.graph.program import Link, Program
+from fedecomp.graph.fingerprints import Fingerprint
+from fedecomp.graph.opening import opened
+from fedecomp.graph.program import Interval, Link, Program
+from fedecomp.graph.reads import Read, reads
+from fedecomp.settings import engine_settings
 from fedecomp.tensors import is_plate, plate_dim
 
 _LAST = "last."
@@ -191,28 +194,59 @@ class Graph:
         return self.ordered(name for name in names if not is_plate(name) and self[name].enumerated)
 
     @cached_property
-    def capacities(self) -> dict[str, int]:
-        """The length that a plate always gets in memory: its fixed one, or that of the tables that it indexes."""
-        tables: dict[str, set[int]] = {}
-        for op, axes in (found for factor in self.factors for link in factor.links for found in link.lookups):
-            for axis, name in axes.items():
-                tables.setdefault(name, set()).add(self.program.shapes[op.inputs[0]][axis])
-        indexed = {plate: min(tables[plate_dim(plate)]) for plate in self.plates if plate_dim(plate) in tables}
-        return indexed | {plate: length for plate, length in self.plates.items() if length is not None}
+    def opened(self) -> Program:
+        """The program with the indexing inside its branches and loops laid open."""
+        with engine_settings():
+            return opened(self.program)
 
     @cached_property
-    def ranges(self) -> dict[str, tuple[int, int]]:
+    def reads(self) -> list[Read]:
+        return reads(self.opened)
+
+    @cached_property
+    def doubtful_reads(self) -> list[Read]:
+        """Those that must stay inside their tables, and that intervals alone do not show to."""
+        return [read for read in self.reads if not read.stays_inside() and not read.may_leave_table]
+
+    @cached_property
+    def capacities(self) -> dict[str, int]:
+        """The length that a plate always gets in memory: its fixed one, or that of the tables that confine it."""
+        found = {plate: length for plate, length in self.plates.items() if length is not None}
+        tables: dict[str, list[int]] = {}
+        with engine_settings():
+            for op, axes in dict(pair for f in self.factors for link in f.links for pair in link.lookups).items():
+                read = Read(self.program, op)
+                for axis, name in axes.items():
+                    if is_plate(name) and name[1:] not in found and read.confines(name, read.shape[axis]):
+                        tables.setdefault(name[1:], []).append(read.shape[axis])
+        return {plate: min(tables[plate]) for plate in self.plates if plate in tables} | found
+
+    @cached_property
+    def ranges(self) -> dict[str, Interval]:
         """The least and greatest value of every index that the graph alone bounds."""
-        states = {name: (0, v.states - 1) for name, v in self.variables.items() if v.states}
-        plates = {plate_dim(plate): (0, length - 1) for plate, length in self.plates.items() if length}
-        return states | {lagged(name): bounds for name, bounds in states.items()} | plates
+        return index_ranges(self.variables.values(), self.plates)
 
     @cached_property
     def digest(self) -> str:
-        """Equal for graphs that can share compiled code."""
-        digest = hashlib.sha256(repr((self.name, self.program.digest(), self.plates, self.sizes)).encode())
+        """Equal for graphs that can share compiled code. It holds within one process, while the graphs exist."""
+        fingerprint = Fingerprint()
+        with engine_settings():
+            fingerprint.add((self.name, self.program.digest(), self.plates, self.sizes))
         for variable in self.declared.values():
-            leaves, structure = jax.tree.flatten(vars(variable))
-            digest.update(repr((structure, [np.asarray(leaf).tolist() for leaf in leaves])).encode())
-        digest.update(repr([(f.name, f.distribution, id(f.family), *f.arguments) for f in self.factors]).encode())
-        return digest.hexdigest()
+            fingerprint.add(vars(variable) | {"support": _parts(variable.support)})
+        for f in self.factors:
+            limits = {argument: _parts(constraint) for argument, constraint in f.constraints.items()}
+            fingerprint.add((f.variable.name, f.step, f.distribution, id(f.family), list(f.arguments), limits))
+        return fingerprint.hexdigest()
+
+
+def _parts(constraint: Any) -> Any:
+    """A constraint's class and bounds."""
+    leaves, structure = jax.tree.flatten(constraint)
+    return type(constraint), repr(structure), leaves
+
+
+def index_ranges(variables: Iterable[Variable], plates: Mapping[str, int | None]) -> dict[str, Interval]:
+    """The least and greatest value of each discrete variable, at either step, and of each fixed plate's index."""
+    ranges: dict[str, Interval] = {plate_dim(plate): (0, length - 1) for plate, length in plates.items() if length}
+    return ranges | {step: (0, v.states - 1) for v in variables if v.states for step in (v.name, lagged(v.name))}

@@ -32,16 +32,22 @@ def statistic_through(statistic: Statistic, link: Link, variable: Variable) -> S
     form = form_of(link, variable.name)
     if form is None or form.exponent is None:
         return None
+    if not form.plain and not link.program.is_nonnegative(variable.name) and variable.support.event_dim < 2:
+        # Logarithms and roots of a product only split where its factors are not negative.
+        is_integer_power = statistic.name == "power" and statistic.exponent.is_integer()
+        return power(statistic.exponent * form.exponent) if is_integer_power else None
     if statistic.name in ("precision", "logdet"):
         if variable.support.event_dim == 2:
-            whole = form.exponent == 1 and form.uniform and link.shape[-2:] == variable.shape[-2:]
+            whole = form.exponent == 1 and form.uniform and form.whole_axes >= 2
             return statistic if whole else None
         if not set(selection(link, variable.name)[0].shape[-2:]) <= {1}:
             return None
         return LOG if statistic.name == "logdet" else power(statistic.exponent * form.exponent)
     if statistic.name == "power":
         return power(statistic.exponent * form.exponent)
-    return statistic if form.plain or statistic == LOG else None
+    if statistic == LOG:
+        return statistic
+    return statistic if form.plain and form.whole_axes >= statistic.reduces else None
 
 
 def _demands(factor: Factor, variable: Variable) -> Iterator[Statistic | None]:
