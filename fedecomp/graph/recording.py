@@ -14,7 +14,7 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError, LimitError
-from fedecomp.graph.distributions import Reading, count_states, plain_support, read, unwrap
+from fedecomp.graph.distributions import Reading, count_states, draw, plain_support, read, unwrap, value_support
 from fedecomp.graph.structure import Variable, is_lagged, lagged
 from fedecomp.language import Declaration
 from fedecomp.tensors import plate_dim
@@ -195,7 +195,7 @@ class Discovery(_Listener):
         if role == "observed":
             axes, shape = self._own_axes(name, shape)
             counts = self.declaration.axes(name).counts
-        states, support = count_states(name, role, base), plain_support(base.support)
+        states, support = count_states(name, role, base), value_support(role, base)
         return self._add(
             Variable(name, role, shape, axes, self.open_plates, states, support, len(base.event_shape), counts=counts)
         )
@@ -347,4 +347,4 @@ class Recording(_Listener):
         self.readings += read(variable, step, base, value)
         if KEY in self.inputs:
             batch = variable.shape[: len(variable.shape) - len(base.event_shape)]
-            self.draws[name, step] = base.expand(batch).sample(jax.random.wrap_key_data(self.inputs[KEY]))
+            self.draws[name, step] = draw(base, batch, jax.random.wrap_key_data(self.inputs[KEY]))
