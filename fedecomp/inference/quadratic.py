@@ -114,8 +114,8 @@ class Quadratic:
                 products.append((coefficient, (*(x for x in atoms if not x.slots), _covariance(slots))))
         return products
 
-    def uncertainty(self, parts: Sequence[Monomial]) -> list[Monomial]:
-        """What the variances of conjugate Normals, and of a regression's posterior, add to E[r r']."""
+    def variances(self) -> list[Monomial]:
+        """What the variances of conjugate Normals add to E[r r']."""
         plan, name, dims = self.plan, self.variable.name, self.variable.dims
         variances = [
             selected(plan, self.factor, self.loc, n, VARIANCE, dims, lambda x: x)
@@ -123,13 +123,21 @@ class Quadratic:
         ]
         if plan.method(name) == "conjugate":
             variances.append(atom(plan, lambda scope: scope.moment(name, VARIANCE), [name], dims))
+        return [(1, (variance,)) for variance in variances]
+
+    def deviations(self, parts: Sequence[Monomial]) -> list[Monomial]:
+        """How the parts move along each column of the square root of a regression's posterior covariance."""
+        plan = self.plan
         uncertain = {n for n in self.factor.scope if plan.method(n) == "regression" and plan.rule_of[n].posterior}
-        deviations = [
+        return [
             (sign, (_deviation(atoms[0], uncertain), *atoms[1:]))
             for sign, atoms in parts
             if atoms[0].inputs & uncertain
         ]
-        return [(1, (variance,)) for variance in variances] + self.square(deviations)
+
+    def uncertainty(self, parts: Sequence[Monomial]) -> list[Monomial]:
+        """What the variances of conjugate Normals, and of a regression's posterior, add to E[r r']."""
+        return self.variances() + self.square(self.deviations(parts))
 
     def packed(self, precision: Sequence[Atom], products: list[Monomial]) -> list[Monomial]:
         """-L * products / 2. The data's outer product with itself is symmetric, so only its upper triangle is built."""

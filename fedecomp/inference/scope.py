@@ -39,6 +39,7 @@ class Scope:
     """Reads values, moments and marginals by name. Block updates replace parts of `beliefs` and `log_q`.
 
     They add to `messages` all that passes from step to step of a chain, each with the size that errors are judged by.
+    Gaussian updates note in `inflation`, by variable, how much they magnify rounding.
     """
 
     def __init__(self, plan: Plan, shared: Shared, chunk: Chunk | None = None, dtype: Any = np.float64) -> None:
@@ -49,6 +50,7 @@ class Scope:
         self.log_q: dict[str, LogQ] = {}
         self.moments: dict[str, tuple[Tensor, ...]] = {}
         self.messages: list[tuple[Tensor, Tensor]] = []
+        self.inflation: dict[str, Tensor] = {}
         self.before = shared
         self.constants: dict[Any, Any] = {}
 
@@ -57,6 +59,7 @@ class Scope:
         other, beliefs = copy.copy(self), beliefs or self.beliefs
         other.beliefs = Beliefs(dict(beliefs.continuous), dict(beliefs.discrete))
         other.log_q, other.moments, other.messages = dict(self.log_q), dict(self.moments), []
+        other.inflation = dict(self.inflation)
         return other
 
     def with_shared(self, shared: Shared) -> Scope:

@@ -95,6 +95,10 @@ def _penalty(scope: Scope, variable: Variable, smoothing: Smoothing) -> Any:
     support = variable.support
     if variable.mask is not None:
         value = jnp.where(variable.mask, value, jnp.where(typical == 0, 1, typical))
+    if support in (constraints.positive, constraints.nonnegative, constraints.simplex, constraints.unit_interval):
+        # An entry that starts on the edge stays there, and is no part of the penalty.
+        on_edge = (value == 0) | ((value == 1) & (support is constraints.unit_interval))
+        value = jnp.where(on_edge, jnp.where(typical == 0, 1, typical), value)
     if support is constraints.real:
         return -count * (((value - typical) / scope.shared.units[variable.name]) ** 2).sum()
     if support is constraints.positive or support is constraints.nonnegative:

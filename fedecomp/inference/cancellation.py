@@ -1,0 +1,89 @@
+"""When the expanded squares of Gaussian densities lose their digits, and the network that takes over then.
+
+Expanding (value - mean)^2 makes a density a few matrix products, but its rounding error is the machine's epsilon
+times the largest product. Every pass bounds those. A chunk that exceeds the limit is done again in residual form.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fedecomp.graph import Factor
+from fedecomp.inference.expectations import COLUMN
+from fedecomp.inference.monomials import Atom, Density, Term
+from fedecomp.inference.network import Network
+from fedecomp.inference.residuals import residual_density
+from fedecomp.inference.scope import Scope
+from fedecomp.tensors import Tensor, contract, is_axis, is_plate, lift, sizes_of
+
+# By itemsize, the largest product in nats. It bounds each draw's error by about 4e-9 nats, or in float32 by 1e-3.
+_LARGEST = {8: 2e7, 4: 1e4}
+
+
+class ResidualNetwork(Network):
+    """A network's twin whose Gaussian densities are in residual form, with the same tables and statistics."""
+
+    def __init__(self, expanded: Network) -> None:
+        self.expanded = expanded
+        super().__init__(expanded.plan, expanded.missing, expanded.dtype)
+        self.terms = expanded.terms
+
+    def density(self, factor: Factor, additive: bool = False) -> Density:
+        density = self.expanded.densities[factor]
+        if density.summands and not additive:
+            density = self.expanded.density(factor)
+        return residual_density(self.plan, density) if factor.gaussian and not factor.variable.shared else density
+
+
+def in_residual_form(network: Network) -> Network:
+    """The twin, which lives as long as the network does."""
+    return vars(network).get("twin") or vars(network).setdefault("twin", ResidualNetwork(network))
+
+
+def _peak(scope: Scope, tensor: Tensor) -> Tensor:
+    """The greatest magnitude over the samples and plate elements that count."""
+    tensor = tensor.map(jnp.abs)
+    for dim, weights in scope.chunk.weights.items():
+        if dim in tensor.dims:
+            tensor = lift(lambda x, weight: jnp.where(weight > 0, x, 0), tensor, weights)
+    return tensor.max(filter(is_plate, tensor.dims))
+
+
+def _reads_data(factor: Factor, atom: Atom) -> bool:
+    is_precision = COLUMN in atom.axes and not set(atom.axes).isdisjoint(factor.variable.dims[len(factor.batch_dims) :])
+    return factor.variable.is_data and atom.inputs == {factor.variable.name} and not is_precision
+
+
+def _needs_bound(term: Term) -> bool:
+    """An observed value cancels only against a mean of its own size, and a cross product is at most the two squares.
+
+    Covariances are bounded by `Scope.inflation`.
+    """
+    if any(_reads_data(term.factor, atom) or len(atom.slots) == 2 for atom in term.atoms):
+        return False
+    latents = [name for atom in term.atoms for name, _ in atom.slots]
+    return not latents or latents == latents[:1] * 2
+
+
+def _bound(scope: Scope, term: Term) -> Any:
+    """At least the term's magnitude in any one draw and state."""
+    factor, atoms = term.factor, [atom(scope) for atom in term.atoms]
+    if factor.step == "first":
+        atoms = [tensor.at(factor.variable.time, 0) for tensor in atoms]
+    tensors = [term.table(scope).map(jnp.abs), *(_peak(scope, tensor) for tensor in atoms)]
+    keep = [dim for dim in sizes_of(tensors) if not is_axis(dim) or dim in factor.batch_dims]
+    return contract(tensors, keep).data
+
+
+def cancels(network: Network, scope: Scope) -> Any:
+    """After a sweep: whether the chunk has to be done again in residual form."""
+    if isinstance(network, ResidualNetwork):
+        return np.False_
+    densities = [d for factor, d in network.densities.items() if factor.gaussian and not factor.variable.shared]
+    sizes = [_bound(scope, term) for density in densities for term in density.terms if _needs_bound(term)]
+    sizes += [_peak(scope, inflation).data for inflation in scope.inflation.values()]
+    # Written so that NaN fails.
+    return ~jnp.all(jnp.array([(size < _LARGEST[scope.dtype.itemsize]).all() for size in sizes], bool))
