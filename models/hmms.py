@@ -1,5 +1,7 @@
 """Hidden Markov models: one chain of hidden states for each sequence."""
 
+from collections.abc import Sequence
+
 from numpyro.distributions import Categorical, Normal
 from numpyro.distributions.constraints import positive, simplex
 
@@ -23,10 +25,15 @@ def gaussian_hmm(states: int, covariance: str = "diag") -> None:
         fd.observe("x", emission(z))
 
 
-@fd.model(data={"x": "time"}, q=fd.mean_field(fd.chain("z")))
-def categorical_hmm(states: int) -> None:
+@fd.model(
+    data={"x": "time"},
+    q=fd.mean_field(fd.chain("z")),
+    categories=lambda categories: None if categories is None else {"x": categories},
+)
+def categorical_hmm(states: int, categories: Sequence[object] | None = None) -> None:
     """The state `z` follows a Markov chain, and each step's symbol `x` is drawn from its state's row of `emission`.
 
+    `categories` may list the symbols in order.
     Data: an array of (samples, time) of integer codes or labels, a list of such sequences, or a list of strings.
     """
     start = fd.param("start", (states,), simplex)

@@ -1,5 +1,7 @@
 """Mixtures: one hidden class for each sample."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from numpyro.distributions import Categorical, Gamma, MultivariateNormal, Normal
 from numpyro.distributions.constraints import positive, positive_definite, simplex
@@ -53,11 +55,12 @@ def student_t_mixture(components: int, degrees: float = 4.0) -> None:
     fd.observe("x", Normal(mean[z], scale[z] / jnp.sqrt(u)))
 
 
-@fd.model(data={"x": "item"})
-def latent_class(classes: int) -> None:
+@fd.model(data={"x": "item"}, categories=lambda categories: None if categories is None else {"x": categories})
+def latent_class(classes: int, categories: Sequence[object] | None = None) -> None:
     """A class `z` is drawn by `weight`, and then each item's answer independently, by that class's table.
 
-    Data: an array of (samples, items) of integer codes or labels. All items share one set of categories.
+    Data: an array or table of (samples, items) of integer codes or labels. All items share one set of categories,
+    which `categories` may list in order.
     """
     weight = fd.param("weight", (classes,), simplex)
     answers = fd.param("answers", (classes, fd.size("item"), fd.size("x")), simplex)

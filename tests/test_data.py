@@ -103,7 +103,7 @@ FORMS = {
 def test_every_form_reads_counts_and_takes_alike(form):
     X = FORMS[form]
     assert count_samples(X) == len(source(X, "f")) == 4
-    assert source(X, "f").size("f") == 3 and source(X, "f").is_whole("x")
+    assert source(X, "f").size("f") == 3
     np.testing.assert_array_equal(whole(encode(X, "f")).values["x"], TABLE.T)
     taken = take_samples(X, [3, 0, 3])
     assert type(taken) is type(X)
@@ -173,7 +173,7 @@ def test_a_memory_map_is_not_copied(tmp_path):
     X[::2] = 1
     tracemalloc.start()
     data = encode(X, "time channel", "time", (lambda x: x >= 0, "a number from 0"))
-    assert data.moments("x")[1] == pytest.approx(0.5) and source(X, "time channel").is_whole("x")
+    assert data.moments("x")[1] == pytest.approx(0.5)
     assert data.block([0, 1], {"time": 256}).values["x"][0, 0].tolist() == [1, 0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -239,7 +239,7 @@ def test_inputs_must_agree_and_be_named():
 def test_questions_about_the_data():
     data = source({"x": [[0.5], [1, 2]], "u": [3, 1]}, "time")
     assert data.has("u") and not data.has("v")
-    assert data.is_whole("u") and not data.is_whole("x") and not data.is_labelled("u")
+    assert not data.is_labelled("u")
     assert data.encode([data.settle("u", plates=(), kind="integer")], {}, {}).extent == {"u": (1, 3)}
     with pytest.raises(DataError, match="along 'time'"):
         data.size("time")

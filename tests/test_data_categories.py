@@ -57,7 +57,7 @@ def codes(X, spec):
 )
 def test_every_spelling_gives_the_clean_codes(X):
     spec = settle(X)
-    assert spec.size == 2 and source(X).is_whole("x")
+    assert spec.size == 2
     assert codes(X, spec) == [1, 0, -1, 1]
 
 

@@ -63,7 +63,7 @@ def _names(schema: Schema, given: Any, required: Sequence[str]) -> list[str]:
         return []
     axes = {name: found for name, found in schema.declaration.data.items() if name in required}
     source = Source(given, axes, {})
-    names = source._keys
+    names = source.names
     if names is None and len(required) != 1:
         raise DataError("given= does not say which variable it holds. Pass a dict from names to values.")
     return list(required if names is None else names)

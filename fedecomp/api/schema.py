@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
-from fedecomp.data import Dataset, Input, Source, Support
+from fedecomp.api.vocabularies import Role, decide_categories, draft_graph, roles_in, source_to_fit
+from fedecomp.data import Categories, Dataset, Input, Source, Support
 from fedecomp.graph import Graph, Variable, check_indices, trace
 from fedecomp.inference.network import Network
 from fedecomp.language import Declaration, MeanField
@@ -74,15 +75,18 @@ def _support(variable: Variable) -> Support | None:
     return support, "a number above 0" if support is constraints.positive else f"within {support}"
 
 
-def settle_input(graph: Graph, source: Source, variable: Variable) -> Input:
-    name = variable.name
-    kind = "category" if variable.states else "integer" if variable.integer else "real"
+def settle_input(graph: Graph, source: Source, variable: Variable, role: Role | None = None) -> Input:
+    name, size = variable.name, variable.states
+    if variable.integer and role is not None and role.table and source.has_labels(name):
+        # A given that is one index among others, as in table[team, 0], has no states, yet its values are labels.
+        size = role.table
+    kind = "category" if size else "integer" if variable.integer else "real"
     optional = variable.role == "observed" and (variable.enumerated or not graph.children(name))
     return source.settle(
         name,
         plates=variable.plates,
         kind=kind,
-        size=variable.states,
+        size=size,
         sized_by_data=name in graph.sizes,
         optional=optional,
     )
@@ -107,12 +111,34 @@ class Schema:
 
     @classmethod
     def settle(
-        cls, declaration: Declaration, X: Any, sizes: Mapping[str, int] | None = None, infer: bool = True
+        cls,
+        declaration: Declaration,
+        X: Any,
+        sizes: Mapping[str, int] | None = None,
+        infer: bool = True,
+        categories: Mapping[str, Categories] | None = None,
     ) -> tuple[Schema, Dataset]:
-        """`sizes` overrides what the data says. Unless categories are to be inferred, a new one is an error."""
-        source = Source(X, declaration.data, declaration.categories)
-        plan = plan_for(KnownSizes(declaration, sizes or {}, source=source), declaration.q)
-        inputs = tuple(settle_input(plan.graph, source, v) for v in plan.graph.declared.values() if v.is_data)
+        """The schema that `X` gives a model, and `X` as it reads it.
+
+        Args:
+            sizes: Overrides what the data says.
+            infer: Whether a category that `X` does not show will count as missing. Otherwise it is an error.
+            categories: Those of the whole data, if `X` is a part of it.
+        """
+        source, sizes = source_to_fit(declaration, X), sizes or {}
+        known = KnownSizes(declaration, sizes, source=source)
+        if categories is None:
+            draft = draft_graph(declaration, source, sizes)
+            roles = roles_in(draft, sizes)
+            seen = {name: source.seen(name) for name in roles if name not in declaration.categories}
+            source.decided = decide_categories(declaration, roles, seen)
+            holds = all(known.size(name) == size for name, size in draft.sizes.items() if source.shows_categories(name))
+        else:
+            source.decided, holds = categories, False
+        graph = draft if holds else trace(declaration, known)
+        roles = roles if holds else roles_in(graph, sizes)
+        plan = _plan(_Traced(graph), declaration.q)
+        inputs = tuple(settle_input(graph, source, v, roles.get(v.name)) for v in graph.declared.values() if v.is_data)
         inputs = inputs if infer else tuple(replace(spec, inferred=False) for spec in inputs)
         data = cls(declaration, plan, inputs, {})._encode(source)
         return cls(declaration, plan, inputs, common_lengths(data)), data
@@ -124,13 +150,16 @@ class Schema:
         return KnownSizes(self.declaration, graph.sizes, whole)
 
     def encode(self, X: Any) -> Dataset:
-        return self._encode(Source(X, self.declaration.data, self.declaration.categories))
+        plates = self.plan.graph.plates
+        declared, categories = self.declaration.data, self.declaration.categories
+        return self._encode(Source(X, declared, categories, lambda axis: axis in plates and not plates[axis]))
 
     def _encode(self, source: Source) -> Dataset:
         graph = self.plan.graph
-        supports = {spec.name: support for spec in self.inputs if (support := _support(graph[spec.name]))}
+        supports = {spec.name: support for spec in self.inputs if (support := _support(graph.declared[spec.name]))}
         fixed = {plate: length for plate, length in graph.plates.items() if length}
-        covariates = [spec.name for spec in self.inputs if graph[spec.name].role == "given"]
-        data = source.encode(self.inputs, fixed, supports, covariates, padded=graph.plates.keys() - fixed)
+        covariates = [spec.name for spec in self.inputs if graph.declared[spec.name].role == "given"]
+        padded = graph.plates.keys() - fixed if all(spec.skips_gaps for spec in self.inputs) else ()
+        data = source.encode(self.inputs, fixed, supports, covariates, padded)
         check_indices(graph, data)
         return data

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedecomp.api.schema import Schema, common_lengths
-from fedecomp.data import Dataset, Source, Stream
+from fedecomp.api.vocabularies import Role, decide_categories, draft_graph, roles_in, source_to_fit
+from fedecomp.data import Dataset, Seen, Stream
 from fedecomp.language import Declaration
 from fedecomp.learning.processes import Team
 
@@ -25,28 +26,34 @@ def _first(X: Any, function: Callable[[Any], Any]) -> Any:
 def settle_in_parts(declaration: Declaration, X: Any, team: Team) -> Schema:
     """The categories of the whole are the union of the parts'."""
 
-    def local() -> list[dict[str, Any]]:
-        draft = _first(X, lambda part: Schema.settle(declaration, part)[0])
-        inferred = [spec for spec in draft.inputs if spec.inferred]
+    def local() -> dict[str, Any]:
+        roles = _first(X, lambda part: roles_in(draft_graph(declaration, source_to_fit(declaration, part), {}), {}))
+        names = [name for name in roles if name not in declaration.categories]
 
-        def categories(part: Any) -> dict[str, Any]:
-            source = Source(part, declaration.data, declaration.categories)
-            found = (source.settle(spec.name, plates=spec.plates, kind=spec.kind) for spec in inferred)
-            return {spec.name: (spec.size, spec.labels) for spec in found}
+        def shown(part: Any) -> dict[str, Seen]:
+            source = source_to_fit(declaration, part)
+            for name in names:
+                if roles[name].sized and source.seen(name).kind == "fractions":
+                    source.size(name)  # Raises the error that names the value.
+            return {name: source.seen(name) for name in names}
 
-        return list(for_each_part(X, categories)) if inferred else []
+        return {"roles": roles, "seen": _together(for_each_part(X, shown)) if names else {}}
 
-    parts = [part for found in team.gather(local) for part in found]
-    sizes, labels = {}, {}
-    for name in parts[0] if parts else ():
-        sizes[name] = max(part[name][0] for part in parts)
-        if orders := list(dict.fromkeys(tuple(part[name][1]) for part in parts if part[name][1])):
-            labels[name] = orders[0] if len(orders) == 1 else tuple(sorted(set().union(*orders)))
-            sizes[name] = len(labels[name])
-    informed = replace(declaration, categories={**declaration.categories, **labels})
-    schema = team.together(lambda: _first(X, lambda part: Schema.settle(informed, part, sizes)[0]))
-    inputs = tuple(replace(spec, inferred=spec.inferred or spec.name in labels) for spec in schema.inputs)
-    return replace(schema, declaration=declaration, inputs=inputs)
+    shares = team.gather(local)
+    # A given is a number for every process if it is one for any.
+    common = [name for name in shares[0]["roles"] if all(name in share["roles"] for share in shares)]
+    roles = {name: Role(*shares[0]["roles"][name]) for name in common}
+    categories = decide_categories(declaration, roles, _together(share["seen"] for share in shares))
+    return team.together(lambda: _first(X, lambda part: Schema.settle(declaration, part, categories=categories)[0]))
+
+
+def _together(parts: Iterable[Mapping[str, Sequence[Any]]]) -> dict[str, Seen]:
+    """By input, what these parts show. One that has come from another process holds lists."""
+    by_name = defaultdict(list)
+    for part in parts:
+        for name, (values, kind) in part.items():
+            by_name[name].append(Seen(tuple(values), kind))
+    return {name: Seen.merged(found) for name, found in by_name.items()}
 
 
 class Survey(NamedTuple):

@@ -4,6 +4,7 @@ A `Source` wraps the user's `X` and answers questions about it while a model is 
 a fit expects of each input as an `Input`, and `Source.encode` checks data against those and gives a `Dataset`.
 """
 
+from fedecomp.data.categories import Categories, Seen
 from fedecomp.data.dataset import Dataset
 from fedecomp.data.forms import count_samples, is_named, take_samples
 from fedecomp.data.inputs import Axes, Block, Input, Support
@@ -14,8 +15,10 @@ from fedecomp.data.tables import as_table
 __all__ = [
     "Axes",
     "Block",
+    "Categories",
     "Dataset",
     "Input",
+    "Seen",
     "Source",
     "Stream",
     "Support",

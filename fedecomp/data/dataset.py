@@ -41,7 +41,8 @@ class Dataset:
 
     def _observed(self, sources: Collection[Values | Bags]) -> Collection[Values | Bags]:
         """Those of these inputs that are observations, or all if they are all covariates."""
-        return [source for source in sources if source.spec.name not in self.covariates] or sources
+        skipped = [source for source in sources if source.spec.name in self.covariates and source.spec.skips_gaps]
+        return [source for source in sources if source not in skipped] or sources
 
     def trimmed(self, plates: Collection[str]) -> "Dataset":
         """All samples, each ending at its last observation along these plates.

@@ -36,6 +36,8 @@ class Input:
         inferred: Whether a new category counts as missing. Otherwise it is an error.
         optional: Whether a value may be missing.
         columns: The names along the last axis, where that was a table's columns.
+        skips_gaps: Whether a sample's length counts only observed elements, and the missing ones at its end are cut
+            off. Fits that release 0.1.0 saved do not.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Input:
     inferred: bool = False
     optional: bool = True
     columns: tuple[str, ...] | None = None
+    skips_gaps: bool = False
 
     def __post_init__(self) -> None:
         for field in ("axes", "plates", "shape", "labels", "columns"):

@@ -1,7 +1,9 @@
 """Reading one input, in whatever form the user holds it, into a store."""
 
 import math
+import unicodedata
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -17,11 +19,14 @@ from fedecomp.errors import DataError
 
 
 class Reader:
-    """Reads one input. `columns` is the order in which a table's columns are wanted."""
+    """Reads one input. `columns` is the order in which a table's columns are wanted, and `labels` those expected."""
 
-    def __init__(self, name: str, axes: Axes, columns: tuple[str, ...] | None = None) -> None:
+    def __init__(
+        self, name: str, axes: Axes, columns: tuple[str, ...] | None = None, labels: Iterable[Label] | None = None
+    ) -> None:
         self.name, self.axes, self.rank = name, axes, len(axes.names)
         self.wanted = columns
+        self.expected = None if labels is None else frozenset(labels)
         self.columns: tuple[str, ...] | None = None
         self.order: dict | None = None
 
@@ -46,7 +51,13 @@ class Reader:
     def _stack(self, array: np.ndarray | Compressed, labels: tuple[Label, ...] | None) -> Store:
         count, *lengths = array.shape
         return Stack(
-            array=array, count=count, lengths=tuple(lengths), dtype=array.dtype, labels=labels, columns=self.columns
+            array=array,
+            count=count,
+            lengths=tuple(lengths),
+            dtype=array.dtype,
+            labels=labels,
+            columns=self.columns,
+            stated=self.order is not None,
         )
 
     def _read_list(self, value: Any) -> Store:
@@ -63,6 +74,7 @@ class Reader:
             dtype=np.result_type(*dtypes or [float]),
             labels=labels,
             columns=self.columns,
+            stated=self.order is not None,
         )
 
     def _sample(self, value: Any, row: int) -> tuple[Any, tuple[int, ...]]:
@@ -90,9 +102,17 @@ class Reader:
         texts = [cell.decode("latin-1") if isinstance(cell, bytes) else cell for cell in array.ravel().tolist()]
         if not all(isinstance(text, str) for text in texts):
             return array
+        texts = [text if text.isascii() else self._composed(text) for text in texts]
         if len(set(map(len, texts))) > 1:
             raise self._uneven(row)
         return np.frombuffer("".join(texts).encode("utf-32-le"), "<U1").reshape(*array.shape, len(texts[0]))
+
+    def _composed(self, text: str) -> str:
+        """A letter and its accent as one character, unless the expected labels have them apart."""
+        composed = unicodedata.normalize("NFC", text)
+        if self.expected is not None and set(text) <= self.expected and not set(composed) <= self.expected:
+            return text
+        return composed
 
     def _array(self, value: Any, row: int | None) -> np.ndarray:
         if isinstance(value, np.ma.MaskedArray):

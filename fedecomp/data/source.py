@@ -1,19 +1,23 @@
 """The user's `X`: what it says about sizes and categories, and its encoding for a fit."""
 
-from collections.abc import Collection, Mapping, Sequence
+import difflib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedecomp.data.bags import Bags
+from fedecomp.data.categories import Categories, Seen, warn_of_case
 from fedecomp.data.dataset import Dataset
 from fedecomp.data.forms import as_records, count_samples, is_named
-from fedecomp.data.inputs import Axes, Input, Label, Support
-from fedecomp.data.labels import declared_labels, show
+from fedecomp.data.inputs import Axes, Input, Support
+from fedecomp.data.labels import declared_labels, keeps_blanks, show
 from fedecomp.data.lengths import agree, common_length
 from fedecomp.data.reading import Reader
-from fedecomp.data.stores import UNKNOWN, Length, Store, slabs
+from fedecomp.data.sequences import is_the_input
+from fedecomp.data.stores import UNKNOWN, Length, Store
 from fedecomp.data.tables import as_table
 from fedecomp.data.values import LARGEST_CODE, Values
 from fedecomp.errors import DataError, DeclarationError
@@ -25,23 +29,34 @@ class Source:
     """`X` in any of its forms. Each input is read when it is first asked about.
 
     Inputs that are not in `declared` are scalars. An `X` that does not name its inputs is the model's only input.
+
+    Attributes:
+        decided: The categories of inputs for which the model has a say. Others' numbers are codes.
     """
 
-    def __init__(self, X: Any, declared: Mapping[str, Axes], categories: Mapping[str, Sequence]) -> None:
-        self._X, self._declared, self._categories = X, declared, categories
+    def __init__(
+        self,
+        X: Any,
+        declared: Mapping[str, Axes],
+        categories: Mapping[str, Sequence],
+        varies: Callable[[str], bool] = lambda axis: True,
+    ) -> None:
+        """`varies` tells whether the model lets an axis differ in length between samples."""
+        self._X, self._declared, self._categories, self._varies = X, declared, categories, varies
         self._count = count_samples(X)
         if not self._count:
             raise DataError("X has no samples. Pass at least one.")
         self._table = as_table(X)
         self._records = None if self._table else as_records(X)
-        self._keys = self._find_keys()
         self._stores: dict[str, Store] = {}
-        self._code_sizes: dict[str, int] = {}
+        self._seen: dict[str, Seen] = {}
+        self.decided: Mapping[str, Categories] = {}
 
     def __len__(self) -> int:
         return self._count
 
-    def _find_keys(self) -> dict[str, Any] | None:
+    @cached_property
+    def _keys(self) -> dict[str, Any] | None:
         """The key in `X` of each input that it names, or None if `X` is itself an input."""
         if is_named(self._X):
             return {str(key): key for key in self._X}
@@ -49,13 +64,39 @@ class Source:
             return {str(key): key for key in dict.fromkeys(key for record in self._records for key in record)}
         if self._table is None:
             return None
-        keys = {name: name for name in self._table.names}
         if len(self._declared) == 1:
-            # A table of single numbers is the input itself, even if one of its columns has that input's name.
             ((name, axes),) = self._declared.items()
-            if len(axes.names) == 1 and (name not in keys or self._table.is_numeric()):
+            if len(axes.names) == 1 and is_the_input(self._table, name, lambda: self._varies(axes.names[0])):
                 return None
-        return keys
+        return {name: name for name in self._table.names}
+
+    def _read_table_as_the_fit_did(self, spec: Input) -> None:
+        """A few new rows may not show what the table is, so the fit's reading of its own table holds."""
+        table = self._table
+        if table is None or len(spec.axes) != 1:
+            return
+        named = spec.name in table.names
+        if spec.columns is not None and (spec.name in spec.columns or not named):
+            self._keys = None
+        elif named and spec.shape not in ((), (len(table.names),)) and not table.is_numeric():
+            self._keys = {name: name for name in table.names}
+
+    @property
+    def names(self) -> list[str] | None:
+        """The inputs that `X` names, or None if it is itself an input."""
+        return None if self._keys is None else list(self._keys)
+
+    def no_such_input(self, name: str) -> DataError:
+        """The error for an input that `X` lacks."""
+        names = self.names or []
+        by_spelling = {other.strip().casefold(): other for other in names if other not in self._declared}
+        if close := difflib.get_close_matches(str(name).casefold(), by_spelling, 1):
+            fix = f"If {by_spelling[close[0]]!r} is meant, give it the name {name!r}, or correct the model."
+        else:
+            fix = "Add it to X, or give that name to the part of X that holds it."
+        if self._table is not None and len(self._axes(name).names) > 1:
+            fix += " If the table is one sample, such as a sequence with a row for each step, pass [X]."
+        return DataError(f"The model reads input {name!r}, but X has only {show(names)}. {fix}")
 
     def _value(self, name: str) -> Any:
         """The part of `X` that holds this input."""
@@ -63,32 +104,52 @@ class Source:
             self._check_single([name, *self._declared])
             return self._X
         if name not in self._keys:
-            raise DataError(f"The model reads input {name!r}, but X has only {show(list(self._keys))}. Add it to X.")
+            raise self.no_such_input(name)
         key = self._keys[name]
         if self._records is not None:
             return [record.get(key) for record in self._records]
         return self._X[key] if self._table is None else self._table.column(key)
 
     def _check_single(self, names: Sequence[str]) -> None:
-        if self._keys is None and len(distinct := sorted(set(names))) > 1:
+        if self._keys is not None or len(distinct := sorted(set(names))) < 2:
+            return
+        if self._table is not None:
+            (wide,) = self._declared
             raise DataError(
-                f"The model reads the inputs {show(distinct)}, but X holds only one. Pass a dict with these keys, a "
-                "list of such dicts, or a DataFrame with these columns."
+                f"The model reads the inputs {show(distinct)}, of which {wide!r} has several values in each sample, "
+                f"but each column of X, {show(self._table.names)}, has one. Pass a dict with a key for each input, as "
+                f"in {{{wide!r}: X[its_columns], ...}}."
             )
+        raise DataError(
+            f"The model reads the inputs {show(distinct)}, but X holds only one. Pass a dict with these keys, a "
+            "list of such dicts, or a DataFrame with these columns."
+        )
 
     def _axes(self, name: str) -> Axes:
         return self._declared.get(name, _SCALAR)
 
-    def _store(self, name: str, columns: tuple[str, ...] | None = None) -> Store:
-        store = self._stores.get(name)
+    def _store(self, name: str, spec: Input | None = None) -> Store:
+        store, columns = self._stores.get(name), spec.columns if spec else None
         if store is None or (columns and store.columns and columns != store.columns):
-            store = self._stores[name] = Reader(name, self._axes(name), columns).read(self._value(name))
+            labels = spec.labels if spec else self._categories.get(name)
+            store = self._stores[name] = Reader(name, self._axes(name), columns, labels).read(self._value(name))
         return store
 
-    def _labels(self, name: str) -> tuple[Label, ...] | None:
+    def seen(self, name: str) -> Seen:
+        """The distinct values of an input."""
+        if name not in self._seen:
+            store = _without_absent(self._store(name))
+            self._seen[name] = Seen.of(store, keeps_blanks(self._axes(name).names, store.columns))
+        return self._seen[name]
+
+    def _categories_of(self, name: str) -> Categories:
+        axes = self._axes(name)
         if name in self._categories:
-            return declared_labels(name, self._categories[name])
-        return self._store(name).labels
+            labels = declared_labels(name, self._categories[name])
+            return Categories(len(labels), labels, declared=True)
+        if axes.counts:
+            return Categories(self._length(name, len(axes.names) - 1))
+        return self.decided.get(name) or self.seen(name).as_codes()
 
     def _length(self, name: str, axis: int) -> int:
         """The length of an axis that must not vary."""
@@ -101,28 +162,31 @@ class Source:
         return self._keys is None or name in self._keys
 
     def is_labelled(self, name: str) -> bool:
-        """Whether the input holds text or pandas categories, or has declared categories."""
+        """Whether the input holds text or a table's categories, or has declared categories."""
         return name in self._categories or self._store(name).labels is not None
 
-    def is_whole(self, name: str) -> bool:
-        """Whether the input holds labels, booleans or whole numbers. Counts stand for their categories, so they do."""
-        if self.is_labelled(name) or self._axes(name).counts or self._store(name).dtype.kind in "biu":
-            return True
-        store = _without_absent(self._store(name))
-        order = tuple(range(len(store.lengths)))
-        parts = (store.flat(rows, order) for rows in slabs(range(store.count), store.cells()))
-        return not any((np.floor(cells) < cells).any() for cells in parts)
+    def has_labels(self, name: str) -> bool:
+        """Whether the input's categories, if it is discrete, are labels and not codes."""
+        return self._categories_of(name).labels is not None
 
     def size(self, name: str) -> int:
         """The length of a data axis, or else the number of categories of an input. KeyError if it is neither."""
         owners = [owner for owner, axes in self._declared.items() if name in axes.names]
         if owners:
             return self._axis_size(name, owners)
+        if not self._is_input(name):
+            raise KeyError(name)
+        return self._category_size(name)
+
+    def _is_input(self, name: str) -> bool:
         if name in self._categories or name in self._declared:
-            return self._category_size(name)
-        if self.has(name) and (self._keys is not None or not self._declared):
-            return self._category_size(name)
-        raise KeyError(name)
+            return True
+        return self.has(name) and (self._keys is not None or not self._declared)
+
+    def shows_categories(self, name: str) -> bool:
+        """Whether `size(name)` is a number of categories that has to be found among the input's values."""
+        is_axis = any(name in axes.names for axes in self._declared.values())
+        return self._is_input(name) and not (is_axis or name in self._categories or self._axes(name).counts)
 
     def _axis_size(self, axis: str, owners: list[str]) -> int:
         for owner in owners:
@@ -139,18 +203,11 @@ class Source:
         raise _no_length(owners[0], axis)
 
     def _category_size(self, name: str) -> int:
-        axes = self._axes(name)
-        if axes.counts and name not in self._categories:
-            size = self._length(name, len(axes.names) - 1)
-        elif (labels := self._labels(name)) is not None:
-            size = len(labels)
-        elif self._store(name).dtype == bool:
-            size = 2
-        else:
-            if name not in self._code_sizes:
-                spec = Input(name, axes.names, plates=axes.names, kind="category", size=LARGEST_CODE + 1)
-                self._code_sizes[name] = int(max(Values(spec, _without_absent(self._store(name))).high, -1)) + 1
-            size = self._code_sizes[name]
+        size = self._categories_of(name).size
+        if not 0 < size <= LARGEST_CODE + 1 and not self._axes(name).counts:
+            # If a value is fractional or too large, this raises the error that names it.
+            names = self._axes(name).names
+            Values(Input(name, names, plates=names, kind="integer"), _without_absent(self._store(name)))
         if size < 1:
             raise DataError(
                 f"Input {name!r} has no values, so its categories are unknown. List them in fd.model(categories=...)."
@@ -186,10 +243,13 @@ class Source:
         for index, length in shape.items():
             if length < 1:
                 raise _no_length(name, axes.names[index])
-        spec = Input(name, axes.names, axes.counts, plates, tuple(shape.values()), kind, optional=optional)
+        spec = Input(
+            name, axes.names, axes.counts, plates, tuple(shape.values()), kind, optional=optional, skips_gaps=True
+        )
         if kind != "category" and not axes.counts:
             return replace(spec, columns=columns)
-        labels, size = self._labels(name), int(size) or self._category_size(name)
+        categories = self._categories_of(name)
+        labels, size = categories.labels, int(size) or self._category_size(name)
         if labels is not None and len(labels) > size:
             raise DataError(
                 f"Input {name!r} has {len(labels)} categories, {show(labels)}, but the model's table has {size}. "
@@ -197,7 +257,9 @@ class Source:
             )
         if axes.counts and labels and columns and set(map(str, labels)) == set(columns):
             columns = tuple(map(str, labels))
-        inferred = name not in self._categories and (sized_by_data or labels is not None)
+        inferred = not categories.declared and (sized_by_data or labels is not None)
+        if inferred and labels:
+            warn_of_case(name, labels)
         return replace(spec, size=size, labels=labels, inferred=inferred, columns=columns)
 
     def encode(
@@ -217,8 +279,10 @@ class Source:
             covariates: The inputs that are given, not observed.
             padded: The plates along which the steps after a sample's last observation are cut off.
         """
+        if len(inputs) == 1 and not self._stores:
+            self._read_table_as_the_fit_did(inputs[0])
         self._check_single([spec.name for spec in inputs])
-        stores = [self._store(spec.name, spec.columns) for spec in inputs]
+        stores = [self._store(spec.name, spec) for spec in inputs]
         agreed = agree(inputs, stores, fixed)
         plates = dict.fromkeys([*(plate for spec in inputs for plate in spec.plates), *fixed])
         checked: dict[str, Values | Bags] = {}

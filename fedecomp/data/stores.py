@@ -113,6 +113,7 @@ class Store(ABC):
         lengths: The length of each axis after the sample axis.
         labels: If given, the cells are indices into these, and -1 is missing. Otherwise NaN is missing.
         columns: The names along the last axis, if that was a table's columns.
+        stated: Whether the labels are in an order that the table stated. Otherwise they are sorted.
     """
 
     count: int
@@ -120,6 +121,7 @@ class Store(ABC):
     dtype: np.dtype
     labels: tuple[Label, ...] | None = None
     columns: tuple[str, ...] | None = None
+    stated: bool = False
 
     @abstractmethod
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from fedecomp.data.inputs import Block, Input, Support
-from fedecomp.data.labels import show, translator
+from fedecomp.data.labels import refuses_codes, show, translator
 from fedecomp.data.padding import Coverage
 from fedecomp.data.stores import Length, Rows, Store, inside, pick, slabs
 from fedecomp.errors import DataError
@@ -36,15 +36,36 @@ class Values:
         self.missing, self.low, self.high = 0, math.inf, -math.inf
         self._fill: np.ndarray | None = None
         self._coverage: Coverage | None = None
-        self._new: list[tuple[int, str]] = []
+        self._unknown, self._known, self._example = 0, 0, ""
         for rows in slabs(range(store.count), store.cells()):
             self._check(rows)
-        if self._new:
-            warnings.warn(
-                f"Input {spec.name!r} holds {sum(count for count, _ in self._new)} value(s) that the fit did not see, "
-                f"such as {self._new[0][1]}. They count as missing. To model them, list them in categories=.",
-                stacklevel=2,
+        if self._unknown:
+            self._report_unknown()
+
+    def _report_unknown(self) -> None:
+        """A few new categories count as missing. If most values are new, the data is spelt in another way."""
+        spec, count = self.spec, self._unknown
+        has = f"the codes 0 to {spec.size - 1}" if spec.labels is None else show(spec.labels)
+        found = f"that the fit did not see, such as {self._example}. The fit has {has}.{self._case_hint()}"
+        if count > max(1, self._known):
+            raise DataError(
+                f"Most of input {spec.name!r} is unknown: {count} of its {count + self._known} values are ones {found} "
+                "Spell the values as the training data did, mark them as missing, or list them in categories= and "
+                "fit again."
             )
+        warnings.warn(
+            f"Input {spec.name!r} holds {count} value(s) {found} The new values count as missing. To model them, list "
+            "them in categories=.",
+            stacklevel=3,
+        )
+
+    def _case_hint(self) -> str:
+        known = set(self.spec.labels or ())
+        folded = {label.casefold(): label for label in self.spec.labels or () if isinstance(label, str)}
+        for label in self.store.labels or ():
+            if isinstance(label, str) and label.strip() not in known and label.strip().casefold() in folded:
+                return f" {label!r} and {folded[label.strip().casefold()]!r} differ only in case."
+        return ""
 
     def _numbers(self, rows: Rows) -> np.ndarray:
         """(elements, *own axes) for these samples, as `translator` gives them."""
@@ -61,11 +82,15 @@ class Values:
         if gaps := math.isnan(low):
             low, high = float(np.fmin.reduce(numbers, axis=None)), float(np.fmax.reduce(numbers, axis=None))
         if math.isinf(low) or math.isinf(high):
-            self._refuse(rows, np.isinf(numbers), "a finite number", "Correct it, or mark it as missing with NaN.")
+            expected = "a finite number"
+            if self.spec.kind == "category" and self.spec.labels is None:
+                expected = "a code, that is a whole number from 0"
+            self._refuse(rows, np.isinf(numbers), expected, "Correct it, or mark it as missing with NaN.")
         if self.spec.kind != "real":
             gaps |= self._check_codes(rows, numbers, low, high)
         self.low, self.high = min(self.low, low), max(self.high, high)
         absent = self._absent(numbers) if gaps else None
+        self._known += numbers.size - (0 if absent is None else np.count_nonzero(absent))
         if absent is not None and self.missing < 2:
             cells = absent.reshape(len(absent), -1)
             self.missing = 2 if (cells != cells[:, :1]).any() else 1
@@ -75,7 +100,14 @@ class Values:
     def _check_codes(self, rows: Rows, numbers: np.ndarray, low: float, high: float) -> bool:
         """Refuse what is no code or index, and tell whether there are new categories that count as missing."""
         spec = self.spec
-        fix = "Correct it, mark it as missing with NaN, or list the input's labels in fd.model(categories=...)."
+        mend = "Correct it, mark it as missing with NaN," if spec.optional else "Correct it,"
+        fix = f"{mend} or list the input's labels in fd.model(categories=...)."
+        if self.store.labels is None and not math.isnan(low) and refuses_codes(spec):
+            fix = (
+                "The fit sorted the labels that it found, and your codes may follow another order. Pass labels, or "
+                "declare their order in categories= and fit again."
+            )
+            self._refuse(rows, ~np.isnan(numbers), f"one of {show(spec.labels or ())}", fix)
         if numbers.dtype.kind not in "biu" and (fractional := np.floor(numbers) < numbers).any():
             self._refuse(rows, fractional, "a whole number", fix)
         if spec.kind == "integer":
@@ -89,8 +121,9 @@ class Values:
         new = numbers >= spec.size
         if not (spec.inferred and spec.optional):
             expected = f"a code from 0 to {spec.size - 1}" if spec.labels is None else f"one of {show(spec.labels)}"
-            self._refuse(rows, new, expected, fix)
-        self._new.append((int(new.sum()), self._describe(rows, new)))
+            self._refuse(rows, new, expected, (self._case_hint() + " " + fix).lstrip())
+        self._unknown += int(new.sum())
+        self._example = self._example or self._describe(rows, new)
         return True
 
     def check_present(self) -> None:
@@ -212,7 +245,7 @@ class Values:
 
     def sample_lengths(self) -> Length:
         """Each sample's number of observed elements."""
-        return self.coverage.observed if self.missing else self.elements
+        return self.coverage.observed if self.missing and self.spec.skips_gaps else self.elements
 
     def moments(self, rows: Rows, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The weighted count, mean and variance of each own cell. `weights` are positive, one for each of `rows`."""
