@@ -16,6 +16,7 @@ from jax import lax
 from fedecomp.graph import Variable
 from fedecomp.inference.energy import expected_log_density, statistic
 from fedecomp.inference.network import Network
+from fedecomp.inference.residuals import ResidualDensity
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.learning.coordinates import free_shape, moved
@@ -85,7 +86,9 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
             values=shared.values | {name: moved(variable, shared.values[name], step)}, moments=moments
         )
 
-    terms = [term for term in network.counted if name in term.table_inputs]
+    # Statistics are expanded squares, so a density in residual form is differentiated on the data instead.
+    residual = {d.factor: d for d in network.touching([name]) if isinstance(d, ResidualDensity)}
+    terms = [term for term in network.counted if name in term.table_inputs and term.factor not in residual]
     tables, back = jax.vjp(lambda step: [term.table(Scope(scope.plan, at(step))) for term in terms], zero)
     totals = [
         statistic(scope, term, table, tuple(kept), pooling(scope, axes, {}))
@@ -100,7 +103,8 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
         return back([Tensor(x.astype(np.float64), table.dims) for x, table in zip(arrays, tables, strict=True)])[0]
 
     score = jax.vmap(pull, axis_size=math.prod(kept.values()))(rows)
-    direct = [term for density in network.touching([name]) if density in network.direct for term in density.learning]
+    others = [d for d in network.touching([name]) if d in network.direct and d.factor not in residual]
+    direct = [*(term for d in others for term in d.learning), *(term for d in residual.values() for term in d.terms)]
 
     def of_sample(i: Any) -> Any:
         def one(tensor: Tensor) -> Tensor:
