@@ -56,7 +56,8 @@ def honest_fit(model, X, steps, **options):
     complaints = [str(w.message) for w in caught if issubclass(w.category, RuntimeWarning)]
     assert not complaints, f"the fit warns: {complaints}"
     history = fitted.history
-    assert len(history) == steps, f"the fit stopped early: {history}"
+    reason = getattr(fitted, "stop_reason", "max_iter")  # Version 0.1.0 gives none.
+    assert (len(history), reason) == (steps, "max_iter"), f"the fit stopped with {reason!r} after {history}"
     assert np.isfinite(history).all(), f"the objective is not finite: {history}"
     assert_at_least(history[:-1], history[1:], "the objective rose")
     return fitted
@@ -124,7 +125,8 @@ def check_inference(judge, fitted, X, evidence, rng):
         exact = exact or claimed
     if exact:
         assert_close(energy, evidence, "an exact Q's F is not -log p")
-    if unread or rng.random() < 0.1:
+    has_empty_plate = any(np.size(values) == 0 for sample in X for values in sample.values())
+    if rng.random() < 0.1 or unread or has_empty_plate:
         assert_close(fitted.decompose(X, granularity).values.sum(1), energy, "decompose does not sum to F")
     if rng.random() < 0.05:
         assert_close(fitted.free_energy(X), energy, "free_energy is not F")
@@ -142,7 +144,7 @@ def check(model, params, X, qs, seed=0):
     model, before = first_accepted(judge, model, qs, X), before[possible]
     # Gradient steps take the longest to compile, so most programs hold those parameters.
     slow = [variable.name for variable in model.explain(X).variables if "L-BFGS" in variable.update]
-    fitted = honest_fit(model, X, STEPS, init=params, fixed=slow if rng.random() < 0.6 else [], random_state=0)
+    fitted = honest_fit(model, X, STEPS, init=params, fixed=slow if rng.random() < 0.7 else [], random_state=0)
     after = judge.evidence(fitted.params)
     if rng.random() < 0.15:
         kind = check_inference(judge, model.with_params(params), X, before, rng)

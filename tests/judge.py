@@ -160,6 +160,8 @@ def _probes(size):
 def _quadratic(values, size):
     """The constant, linear part and precision of each row of `values`, which holds a function at `_probes`."""
     possible = values[:, :1] > _LOG_ZERO
+    if np.isnan(values).any() or ((values > _LOG_ZERO) != possible).any():
+        raise NotImplementedError("The judge needs densities that are numbers, and Gaussian in the real latents.")
     constant = np.where(possible[:, 0], values[:, 0], -np.inf)
     rises = np.where(possible, values, 0) - np.where(possible, values[:, :1], 0)
     up, down = rises[:, 1 : size + 1], rises[:, size + 1 : 2 * size + 1]
@@ -178,6 +180,8 @@ class Judge:
 
     def __init__(self, model, samples):
         self.declaration, self.samples = model.declaration, samples
+        if any(axes.counts for axes in self.declaration.data.values()):
+            raise NotImplementedError("The judge needs a sequence of tokens in place of fd.counts.")
         self.variables, self.plates, self.param_shapes = {}, {}, {}
         with engine_settings():
             jax.eval_shape(lambda: self._run(None))
