@@ -144,14 +144,15 @@ def check(model, params, X, qs, seed=0):
     model, before = first_accepted(judge, model, qs, X), before[possible]
     # Gradient steps take the longest to compile, so most programs hold those parameters.
     slow = [variable.name for variable in model.explain(X).variables if "L-BFGS" in variable.update]
-    fitted = honest_fit(model, X, STEPS, init=params, fixed=slow if rng.random() < 0.7 else [], random_state=0)
+    fixed = slow if rng.random() < 0.7 else []
+    fitted = honest_fit(model, X, STEPS, init=params, fixed=fixed, random_state=0)
     after = judge.evidence(fitted.params)
     if rng.random() < 0.15:
         kind = check_inference(judge, model.with_params(params), X, before, rng)
     else:
         kind = check_inference(judge, fitted, X, after, rng)
-    if kind != "point" and judge.log_prior(params) is not None:
-        start, end = before.sum() - judge.log_prior(params), after.sum() - judge.log_prior(fitted.params)
+    if kind != "point" and judge.log_prior(params, fixed) is not None:
+        start, end = before.sum() - judge.log_prior(params, fixed), after.sum() - judge.log_prior(fitted.params, fixed)
         assert_at_least(fitted.history[-1], end, "the objective is below the judge's")
         if kind == "exact":
             assert_close(fitted.history[-1], end, "the objective is not the judge's")
@@ -186,7 +187,11 @@ def check_seed(seed, hostile=0):
     exec(compile(random_program(seed), f"seed {seed}", "exec"), program)
     kind = check(*(program[name] for name in ("model", "params", "X", "qs")), seed)
     for name in np.roll(list(HOSTILE), -seed)[:hostile]:
-        check_hostile(*(program[name] for name in ("model", "draw", "X", "qs")), name, seed)
+        try:
+            check_hostile(*(program[key] for key in ("model", "draw", "X", "qs")), name, seed)
+        except Exception as error:
+            error.add_note(f"On the hostile data {str(name)!r}.")
+            raise
     return kind
 
 
@@ -211,7 +216,10 @@ def main():
         except Exception as error:
             failed.append(seed)
             calls = " > ".join(frame.name for frame in traceback.extract_tb(error.__traceback__)[2:][-6:])
-            print(f"seed {seed}: FAILED, {type(error).__name__}: {str(error)[:400]} (in {calls})")
+            print(
+                f"seed {seed}: FAILED, {type(error).__name__}: {str(error)[:400]} (in {calls})",
+                *getattr(error, "__notes__", ()),
+            )
             print(script(seed), flush=True)
     mean = (time.process_time() - begin) / len(seeds)
     print(f"{len(failed)} of {len(seeds)} programs failed: {failed}. Passed: {dict(kinds)}. {mean:.1f} s of CPU each.")

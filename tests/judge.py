@@ -306,9 +306,10 @@ class Judge:
         """-log p(x) of each sample."""
         return np.array([self.joint(params, sample).evidence() for sample in self.samples])
 
-    def log_prior(self, params):
-        """The log density of the shared parameters, or None unless each has a declared prior."""
-        if any((name, "prior") not in self.factors for name in self.param_shapes):
+    def log_prior(self, params, fixed=()):
+        """The log density of the shared parameters that are not `fixed`, or None unless each has a declared prior."""
+        free = [name for name in self.param_shapes if name not in fixed]
+        if any((name, "prior") not in self.factors for name in free):
             return None
         log_densities = self._evaluate(self._repeated(params, {}, 1), 1)[0]
-        return sum(log_densities[self.factors.index((name, "prior"))] for name in self.param_shapes)
+        return sum(log_densities[self.factors.index((name, "prior"))] for name in free)

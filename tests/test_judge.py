@@ -46,7 +46,12 @@ def crossed():
 
 def hmm_params(rng):
     move = np.array([[0.7, 0.3, 0], [0, 0.5, 0.5], [0.2, 0.2, 0.6]])
-    return {"first": simplex(rng, 3), "move": move, "mean": rng.normal(size=(3, 2)), "covariance": covariances(rng, 3, 2)}
+    return {
+        "first": simplex(rng, 3),
+        "move": move,
+        "mean": rng.normal(size=(3, 2)),
+        "covariance": covariances(rng, 3, 2),
+    }
 
 
 def walk_covariance(steps):

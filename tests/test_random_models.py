@@ -56,7 +56,7 @@ def test_a_random_program_agrees_with_the_judge(seed):
     fuzz.check_seed(seed)
 
 
-@pytest.mark.parametrize("seed", [2, 4, 6])
+@pytest.mark.parametrize("seed", [2, 14, 17])
 def test_hostile_data_gives_finite_fits(seed):
     print(fuzz.script(seed))
     fuzz.check_seed(seed, hostile=len(fuzz.HOSTILE))
@@ -101,5 +101,5 @@ def test_a_rise_of_the_objective_is_caught(monkeypatch, rise):
 
     monkeypatch.setattr(Trainer, "maximise", noting)
     monkeypatch.setattr(Trainer, "expect", rising)
-    with pytest.raises(AssertionError, match="warns|rose"):
+    with pytest.raises(AssertionError, match=r"warns|rose"):
         check_mixture()
