@@ -160,6 +160,16 @@ def test_an_index_is_also_a_number_and_a_flag_can_be_negated():
     assert_allclose(known.free_energy({"x": X, "u": year, "v": flag}), -norm.logpdf(X, means), rtol=1e-12)
 
 
+def test_a_given_with_declared_labels_stands_for_their_codes():
+    @fd.model(categories={"g": ["low", "mid", "high"]})
+    def model():
+        g = fd.given("g")
+        fd.observe("x", Normal(fd.param("mean", (2,))[g // 2] + jnp.where(g == 0, 5.0, 0.0), 1.0))
+
+    found = model().with_params({"mean": MEAN[:2]}).free_energy({"x": X, "g": ["mid", "high", "low", "mid"]})
+    assert_allclose(found, -norm.logpdf(X, [-1.0, 0.5, 4.0, -1.0]), rtol=1e-10)
+
+
 def test_a_fraction_in_an_index_is_named():
     with pytest.raises(DataError, match=r"'u' holds 1\.5"):
         covariates(lambda t, u, v: t[u] + v).explain(WHOLE | {"u": [1, 1.5, 0, 0]})
@@ -211,6 +221,7 @@ def numpy_sine(x):
         (lambda s, u, z: s[z], lambda last: Normal(fd.latent("z", Normal()), 1.0), r"'z'.*then=.*Move it above"),
         (lambda s, u, z: s[z], lambda last: Normal(last.x[0], 1.0), r"line \d+.*'x' has shape \(\)"),
         (lambda s, u, z: s[z], lambda last: Normal(fd.size("colour"), 1.0), "colour"),
+        (lambda s, u, z: lax.cond(z > 0, lambda: fd.latent("h", Normal()), lambda: 0.0), None, r"'h'.*cond.*outside"),
         (lambda s, u, z: s[z] + fd.given("z"), None, "'z' is used twice"),
     ],
 )
@@ -229,6 +240,12 @@ def test_the_step_before_cannot_be_used_outside_then():
 
     with pytest.raises(DeclarationError, match=r"'x' uses last\.d"):
         model().explain(X[None])
+
+
+def test_an_invalid_constant_is_named():
+    model = fd.model(lambda: fd.observe("x", Normal(fd.param("m"), -1.0)))()
+    with pytest.raises(DeclarationError, match="scale of 'x'"):
+        model.fit(X)
 
 
 def test_the_users_own_error_passes_unchanged():

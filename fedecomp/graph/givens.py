@@ -64,7 +64,8 @@ def with_fewest_integers(found: Discovery, graph: Graph, run: Callable[[], Graph
         return graph
     indices = {current(name) for read in graph.reads for name in read.index_inputs}
     direct = {current(name) for read in graph.reads for name in read.program.lookup(read.op).values()}
-    kept = {name for name in integers if found.is_sized(name) or (found.is_category(name) and name in indices)}
+    kept = {name for name in integers if found.is_sized(name) or found.count_labels(name)}
+    kept |= {name for name in integers & indices if found.is_category(name)}
     if len(direct & integers) > MAX_RETRIED:
         kept |= direct
 
@@ -89,16 +90,16 @@ def with_fewest_integers(found: Discovery, graph: Graph, run: Callable[[], Graph
 
 
 def _categories(found: Discovery, graph: Graph, given: Variable) -> int:
-    """The number that fd.size gave, or else that of the shortest table which confines the given; 0 if there is none."""
+    """The number that fd.size gave, else the shortest table that confines the given, else its labels; or 0."""
     if found.is_sized(given.name):
         return found.sizes[given.name]
-    sizes = [
-        read.shape[axis]
-        for read in graph.reads
-        for axis, name in read.program.lookup(read.op).items()
-        if current(name) == given.name and (found.is_category(given.name) or read.confines(name, read.shape[axis]))
-    ]
-    return min(sizes, default=0)
+    sizes = []
+    for read in graph.reads:
+        for axis, name in read.program.lookup(read.op).items():
+            size = read.shape[axis]
+            if current(name) == given.name and (found.is_category(given.name) or read.confines(name, size)):
+                sizes.append(size)
+    return min(sizes, default=found.count_labels(given.name))
 
 
 def _negated(graph: Graph, names: Collection[str]) -> set[str]:

@@ -25,7 +25,10 @@ _CONCRETE = {
     errors.TracerArrayConversionError: "NumPy cannot take it. Use jax.numpy, as in jnp.asarray(table)[z].",
     errors.TracerIntegerConversionError: "a list cannot take it. Index a JAX array, as in jnp.stack(items)[z].",
     errors.ConcretizationTypeError: "it cannot become a Python number. Keep to jax.numpy.",
-    errors.NonConcreteBooleanIndexError: "it cannot decide a shape. Use jnp.where(mask, x, 0) in place of x[mask].",
+    errors.NonConcreteBooleanIndexError: (
+        "a boolean cannot be an index. To pick an entry, write table[flag.astype(int)]; "
+        "in place of x[mask], use jnp.where(mask, x, 0)."
+    ),
 }
 # By what JAX's message says, the fix. The first that matches is given.
 _FIXES = {

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError, LimitError
@@ -87,8 +88,13 @@ class Discovery(_Listener):
         """Whether the body asked for the number of this input's categories."""
         return name in self.sizes and all(name not in axes.names for axes in self.declaration.data.values())
 
+    def count_labels(self, name: str) -> int:
+        """The number of an input's declared labels if it can only stand for their codes; 0 if they are numbers."""
+        labels = self.declaration.categories.get(name, ())
+        return 0 if all(isinstance(label, Real | np.bool_) for label in labels) else len(labels)
+
     def is_category(self, name: str) -> bool:
-        return self.is_sized(name) or self.data.is_whole(name)
+        return self.is_sized(name) or bool(self.count_labels(name)) or self.data.is_whole(name)
 
     def size(self, name: str) -> int:
         if name not in self.sizes:
@@ -262,6 +268,7 @@ class Recording(_Listener):
         self.draws: dict[tuple[str, str], Any] = {}
         self.declared: set[str] = set()
         self._stepping: str | None = None
+        self._trace = get_opaque_trace_state()
 
     def size(self, name: str) -> int:
         return self.found.size(name)
@@ -330,6 +337,11 @@ class Recording(_Listener):
         return value
 
     def _factor(self, name: str, step: str, distribution: Any, value: Any) -> None:
+        if get_opaque_trace_state() != self._trace:
+            raise DeclarationError(
+                f"{name!r} is declared inside a function under jit, vmap, cond or scan. Compute the arguments of its "
+                "distribution there, and declare it outside. To repeat a variable, use fd.plate."
+            )
         variable = self.found.variables[name]
         base, shape = unwrap(name, distribution)
         pairs = zip(reversed(shape), reversed(variable.shape), strict=False)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError
@@ -27,6 +29,17 @@ from fedecomp.tensors import plate_dim
 __all__ = ["KEY", "Sizes", "parameter_shapes", "trace"]
 
 _GROWING = {"mul", "dot_general", "square", "integer_pow", "pow", "shift_left"}
+_TRACING = threading.RLock()
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """NumPyro validates arguments eagerly, which compiles operations for every shape. The fit checks them instead.
+
+    NumPyro's switch is one for all threads, hence the lock.
+    """
+    with engine_settings(), _TRACING, numpyro.validation_enabled(False):
+        yield
 
 
 def trace(declaration: Declaration, sizes: Sizes, sampling: bool = False) -> Graph:
@@ -39,7 +52,7 @@ def trace(declaration: Declaration, sizes: Sizes, sampling: bool = False) -> Gra
             with suppress(LateGiven):
                 return _record(found, sampling)
 
-    with engine_settings(), in_users_terms(declaration, found.variables):
+    with _tracing(), in_users_terms(declaration, found.variables):
         graph = givens.first_that_runs(found, run)
         graph = givens.with_fewest_integers(found, graph, run)
         if givens.settle_types(found, graph):
@@ -82,7 +95,7 @@ def _discover(found: Discovery) -> None:
 def parameter_shapes(declaration: Declaration, sizes: Sizes) -> dict[str, tuple[int, ...]]:
     """The shapes of the parameters that the body declares before it ends or fails, for sizes that may be guesses."""
     found = Discovery(declaration, sizes)
-    with engine_settings(), suppress(Exception):
+    with _tracing(), suppress(Exception):
         givens.first_that_runs(found, lambda: _discover(found))
     return {name: variable.shape for name, variable in found.variables.items() if variable.role == "param"}
 
