@@ -124,7 +124,7 @@ WHOLE = {"x": X, "u": np.array([1, 2, 2, 1]), "v": np.array([1, 0, 1, 1])}
         (lambda t, u, v: t[u // 2] + jnp.where(v, 1.0, 0.0), ("integer", "real")),
         (lambda t, u, v: t[0] * (u & 1) + lax.cond(v, lambda: t[0], lambda: t[1]), ("integer", "real")),
         (lambda t, u, v: lax.switch(v, [lambda: t[u], lambda: t[0]]), ("category", "integer")),
-        (lambda t, u, v: jax.nn.one_hot(u, fd.size("u")) @ t + v, ("category", "real")),
+        (lambda t, u, v: jax.nn.one_hot(u, fd.size("u"))[1] * t[0] + v, ("category", "real")),
     ],
 )
 def test_a_given_has_the_type_that_its_use_needs(link, kinds):

@@ -20,7 +20,7 @@ def _is_real(x: Any) -> bool:
 def with_explicit_jacobian(function: Function) -> Function:
     """The same function, whose tangent is J @ t with J found in forward mode. That product can be transposed."""
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Sequence[Any], list[Any]]:
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = [i for i, t in enumerate(tangents) if _is_real(primals[i]) and not isinstance(t, SymbolicZero)]
 
         def real_results(changed: dict[int, Any]) -> tuple[dict[int, Any], Sequence[Any]]:

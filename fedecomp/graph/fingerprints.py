@@ -85,7 +85,7 @@ class Fingerprint:
             self._write(len(variables))
             for var in variables:
                 if isinstance(var, core.Literal):
-                    self._add_array(np.asarray(var.val, var.aval.dtype))
+                    self.add((var.aval, np.asarray(var.val)))
                 else:
                     self._write(numbers.setdefault(var, len(numbers)), var.aval)
 

@@ -6,6 +6,7 @@ table. One that `~` negates is a boolean.
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -34,13 +35,18 @@ def _integers(found: Discovery) -> set[str]:
     return {name for name in _givens(found) if found.variables[name].integer}
 
 
+def _is_integer(found: Discovery, whole: bool, exceptions: Collection[str], name: str) -> bool:
+    return (whole or found.is_category(name)) != (name in exceptions)
+
+
 def first_that_runs(found: Discovery, run: Callable[[], Result]) -> Result:
     """Run the body with real givens, then with integers, and then with more and more exceptions to either."""
     queue = deque((whole, frozenset[str]()) for whole in (False, True))
-    seen, failures = set(queue), []
+    seen = set(queue)
+    failures: list[tuple[Exception, dict[str, Variable]]] = []
     while queue and len(failures) < _ATTEMPTS:
         whole, exceptions = queue.popleft()
-        found.is_integer = lambda n, w=whole, e=exceptions: (w or found.is_category(n)) != (n in e)  # type: ignore[misc]
+        found.is_integer = functools.partial(_is_integer, found, whole, exceptions)
         try:
             return run()
         except Exception as error:

@@ -109,7 +109,8 @@ def _elements(graph: Graph, data: Dataset, names: Collection[str], inputs: Colle
             index = [at[plate] for plate in variable.plates]
             if is_lagged(name):
                 index[-1] = index[-1] - 1
-            cases[name] = np.moveaxis(values[current(name)][..., *index, sample], -1, 0)
+            own: list[Any] = [slice(None)] * len(variable.shape)
+            cases[name] = np.moveaxis(values[current(name)][*own, *index, sample], -1, 0)
         yield cases
 
 
