@@ -85,7 +85,8 @@ def test_a_body_that_computes_something_else_is_refused(tmp_path):
 
 
 def test_an_estimators_models_come_back_by_class(tmp_path):
-    classifier = fd.GenerativeClassifier(models.categorical_hmm(2), max_iter=3, tol=0).fit(WORDS, list("xyxyx"))
+    classifier = fd.GenerativeClassifier(models.categorical_hmm(2), priors="equal", max_iter=3, tol=0)
+    classifier.fit(WORDS, list("xyxyx"))
     classifier.save(tmp_path / "fits")
     loaded = fd.load(tmp_path / "fits")
     assert list(loaded) == ["x", "y"]

@@ -68,12 +68,12 @@ def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups:
 
 
 def _in_memory(
-    declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options, team: Team
+    declaration: Declaration, X: Any, groups: Sequence[Any] | None, options: Options, team: Team, schema: Schema | None
 ) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    if team.size == 1:
+    if schema is None and team.size == 1:
         schema, data = Schema.settle(declaration, X)
     else:
-        schema = settle_in_parts(declaration, X, team)
+        schema = schema or settle_in_parts(declaration, X, team)
         data = team.together(lambda: schema.encode(X))
     weights = team.together(lambda: checked_weights(options.sample_weight, len(data)))
     members = None if groups is None else team.together(lambda: _checked_groups(groups, len(data), weights))
@@ -93,10 +93,8 @@ def _in_memory(
     return schema, survey, map(corpus, members or [None])
 
 
-def _streamed(
-    declaration: Declaration, stream: Stream, options: Options, team: Team
-) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    schema, sizes, elements = settle_in_parts(declaration, stream, team), [], []
+def _streamed(schema: Schema, stream: Stream, options: Options, team: Team) -> tuple[Schema, Survey, Iterator[Corpus]]:
+    sizes, elements = [], []
 
     def survey_batch(batch: Any) -> Survey:
         data = schema.encode(batch)
@@ -132,14 +130,21 @@ def _streamed(
 
 
 def read_corpora(
-    declaration: Declaration, X: Any, groups: Sequence[np.ndarray] | None, options: Options
+    declaration: Declaration,
+    X: Any,
+    groups: Sequence[Any] | None,
+    options: Options,
+    team: Team,
+    schema: Schema | None = None,
 ) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    """One corpus for each group. They are made on demand, so that only those in use keep their chunks."""
-    team = Team.of(options.distributed)
+    """One corpus for each group. They are made on demand, so that only those in use keep their chunks.
+
+    Without a `schema`, X settles one.
+    """
     if not isinstance(X, Stream):
-        schema, survey, corpora = _in_memory(declaration, X, groups, options, team)
+        schema, survey, corpora = _in_memory(declaration, X, groups, options, team, schema)
     elif groups is None and options.sample_weight is None:
-        schema, survey, corpora = _streamed(declaration, X, options, team)
+        schema, survey, corpora = _streamed(schema or settle_in_parts(declaration, X, team), X, options, team)
     else:
         raise DataError(
             "Batches take no sample_weight, groups or labels. Use a memory map, or fit each class on its own batches."

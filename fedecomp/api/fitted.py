@@ -14,6 +14,7 @@ from fedecomp.api.results import Bound
 from fedecomp.api.schema import KnownSizes
 from fedecomp.api.surveys import for_each_part
 from fedecomp.data import Source
+from fedecomp.data.inputs import Label
 from fedecomp.learning.em import Run
 from fedecomp.learning.options import Options, generator
 from fedecomp.learning.stopping import StopReason
@@ -45,6 +46,12 @@ class Fitted:
     def params(self) -> dict[str, np.ndarray]:
         """The shared parameters: their modes, or under `fd.posterior` their means."""
         return {name: np.array(value) for name, value in self.run.shared.values.items()}
+
+    @property
+    def categories(self) -> dict[str, tuple[Label, ...]]:
+        """By discrete input, the value that each position of its tables stands for."""
+        inputs = self.bound().schema.inputs
+        return {spec.name: spec.labels or tuple(range(spec.size)) for spec in inputs if spec.kind == "category"}
 
     @property
     def param_posteriors(self) -> dict[str, Any]:
@@ -116,7 +123,7 @@ class Fitted:
             return marginals.marginals(self.bound(X), X, variables, "states")
 
     def lengths(self, X: Any) -> np.ndarray:
-        """The number of elements in each sample's plates, counts included."""
+        """The number of observed elements in each sample's plates, counts included."""
         with engine_settings():
             return np.concatenate(
                 list(for_each_part(X, lambda part: self.bound(part).schema.encode(part).sample_lengths()))
@@ -125,7 +132,13 @@ class Fitted:
     def sample(
         self, n: int, sizes: Mapping[str, int] | None = None, random_state: Any = None, given: Any = None
     ) -> dict[str, np.ndarray]:
-        """Draw every variable of `n` samples. `sizes` gives the plates' lengths, and `given` the `fd.given` inputs."""
+        """Draw every variable of `n` samples.
+
+        Args:
+            sizes: The plates' lengths.
+            given: The `fd.given` inputs, and values to hold any other variables at. A variable can be held only if all
+                the random variables that it depends on are held too.
+        """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n must be a whole number from 1; got {n!r}.")
         declaration, sizes = self.model.declaration, dict(sizes or {})
@@ -135,7 +148,7 @@ class Fitted:
         source = None if given is None else Source(given, axes, declaration.categories)
         with engine_settings():
             bound = self.bound(sizes=KnownSizes(declaration, sizes, source=source))
-            return sampling.sample(bound, int(n), sizes, source, generator(random_state))
+            return sampling.draw_samples(bound, int(n), sizes, given, generator(random_state))
 
     def partial_fit(self, X: Any, decay: float = 0.7, sweeps: int = 20, **options: Any) -> Fitted:
         """A new fit, after one step of stepwise EM on this batch. `history` gains the batch's F before the step.

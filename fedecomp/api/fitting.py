@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from fedecomp.api.checkpoints import Checkpoint
+from fedecomp.api.checkpoints import Checkpoint, checkpoint_path, refusal, stored_schema
 from fedecomp.api.corpora import checked_weights, lay_out, read_corpora
 from fedecomp.api.results import Bound
-from fedecomp.api.schema import network_for
-from fedecomp.errors import DeclarationError
+from fedecomp.api.schema import Schema, network_for
+from fedecomp.api.surveys import Survey
+from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import Graph
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.em import Progress, Run, Trainer, data_scales
@@ -43,44 +44,68 @@ def given_starts(graph: Graph, init: Mapping[str, Any] | None, fixed: Sequence[s
     return given
 
 
-def _checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
-    """Each group, and each process, has a file of its own."""
-    path = Path(options.checkpoint or "")
-    return path.with_name(path.name + f".{group}" * (group is not None) + f".process{team.rank}" * (team.size > 1))
-
-
-def fit_groups(model: Model, X: Any, groups: Sequence[np.ndarray] | None, options: Options) -> list[Bound]:
-    with engine_settings():
-        schema, survey, corpora = read_corpora(model.declaration, X, groups, options)
-        bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
-        count = 1 if groups is None else len(groups)
-        inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
-        if len(inits) != count:
-            raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
-        starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
-        scales, seeds = (
-            data_scales(schema.plan, survey.moments),
-            options.generator().integers(2**63, size=count).tolist(),
-        )
-
-        def fit(i: int, corpus: Corpus, report: Report | None) -> Run:
-            trainer, start, progress = Trainer(corpus, scales, options), starts[i], Progress(seeds[i])
-            if options.checkpoint is None:
-                return trainer.fit(start, progress, report)
-            path = _checkpoint_path(options, None if groups is None else i, corpus.team)
-            checkpoint = Checkpoint(path, model, bind, options, (start, corpus.fingerprint()))
+def _read(
+    model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team
+) -> tuple[Schema, Survey, Iterator[Corpus]]:
+    """A fit that resumes reads X with the sizes and categories that it had."""
+    if options.checkpoint is not None:
+        path = checkpoint_path(options, None if groups is None else 0, team)
+        if (schema := stored_schema(model, path, team)) is not None:
             try:
-                return trainer.fit(start, checkpoint.resume(progress), checkpoint.report)
-            finally:
-                checkpoint.write()
+                with team.sharing_errors():
+                    return read_corpora(model.declaration, X, groups, options, team, schema)
+            except DataError as error:
+                raise refusal(path, f"it was written with other data. {error}") from error
+    return read_corpora(model.declaration, X, groups, options, team)
 
-        runs = side_by_side(fit, corpora, allowed=options.checkpoint is None)
-    late = sum(run.stop_reason == "max_iter" for run in runs)
+
+def _fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team) -> list[Bound]:
+    schema, survey, corpora = _read(model, X, groups, options, team)
+    bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
+    count = 1 if groups is None else len(groups)
+    inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
+    if len(inits) != count:
+        raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
+    starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
+    scales = data_scales(schema.plan, survey.moments)
+    seeds = options.generator().integers(2**63, size=count).tolist()
+
+    def fit(i: int, corpus: Corpus, report: Report | None) -> Run:
+        trainer = Trainer(corpus, scales, options)
+        if options.checkpoint is None:
+            return trainer.fit(starts[i], Progress(seeds[i]), report)
+        path = checkpoint_path(options, None if groups is None else i, team)
+        checkpoint = Checkpoint(path, model, bind, trainer, starts[i])
+        progress = checkpoint.resume(seeds[i])
+        with checkpoint.reporting() as report:
+            return trainer.fit(starts[i], progress, report)
+
+    return [bind(run) for run in side_by_side(fit, corpora, allowed=options.checkpoint is None)]
+
+
+def fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options) -> list[Bound]:
+    """One fit for each group of samples, or with no groups one for all."""
+    with engine_settings():
+        team = Team.of(options.distributed)
+        with team.sharing_errors():
+            bounds = _fit_groups(model, X, groups, options, team)
+    late = sum(bound.run.stop_reason == "max_iter" for bound in bounds)
     if late and options.tol > 0 and options.max_iter:
-        which = "" if groups is None else f" for {late} of {len(runs)} groups"
+        which = "" if groups is None else f" for {late} of {len(bounds)} groups"
         message = f"{model.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return [bind(run) for run in runs]
+    return bounds
+
+
+def _fit_batch(bound: Bound, X: Any, options: Options, decay: float, team: Team) -> Run:
+    schema, run = bound.schema, bound.run
+    given_starts(schema.plan.graph, run.shared.values, options.fixed)
+    data = schema.encode(X)
+    weights = checked_weights(options.sample_weight, len(data))
+    patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
+    missing = {name: max(pattern.get(name, 0) for pattern in patterns) for name in data.missing}
+    corpus = Corpus.in_memory([lay_out(network_for(schema.plan, missing, bound.dtype), data, weights)], team)
+    return stepwise(Trainer(corpus, (run.shared.typical, run.shared.units), options), run, decay)
 
 
 def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
@@ -88,14 +113,6 @@ def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
     if not 0.5 < decay <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1; got {decay!r}.")
     with engine_settings():
-        schema, run, team = bound.schema, bound.run, Team.of(options.distributed)
-        given_starts(schema.plan.graph, run.shared.values, options.fixed)
-        data = team.together(lambda: schema.encode(X))
-        weights = team.together(lambda: checked_weights(options.sample_weight, len(data)))
-        patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
-        network = network_for(
-            schema.plan, {name: max(p.get(name, 0) for p in patterns) for name in data.missing}, bound.dtype
-        )
-        corpus = Corpus.in_memory([lay_out(network, data, weights)], team)
-        stepped = stepwise(Trainer(corpus, (run.shared.typical, run.shared.units), options), run, decay)
-    return Bound(schema, stepped, bound.accuracy, bound.dtype)
+        team = Team.of(options.distributed)
+        with team.sharing_errors():
+            return replace(bound, run=_fit_batch(bound, X, options, decay, team))

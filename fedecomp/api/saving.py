@@ -13,11 +13,12 @@ from fedecomp import storage
 from fedecomp.api.results import Bound
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.data import Input
-from fedecomp.errors import FormatError
+from fedecomp.errors import DeclarationError, FormatError, LimitError
 from fedecomp.inference.queries import Accuracy
 from fedecomp.language import Block, MeanField
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
+from fedecomp.storage import migrations
 
 if TYPE_CHECKING:
     from fedecomp.api.model import Model
@@ -40,8 +41,9 @@ def header_of(
     bound = bounds[0]
     schema, plan = bound.schema, bound.schema.plan
     with engine_settings():
-        checksums = storage.checksums(plan, bound.run.shared)
+        fingerprint = storage.fingerprint(plan, bound.run.shared, arrays)
     return {
+        "version": storage.VERSION,
         "model": {
             "name": model.name,
             "module": model.declaration.body.__module__,
@@ -49,7 +51,7 @@ def header_of(
             "q": _blocks(model.q),
         },
         "graph": storage.signature(plan.graph),
-        "checksums": arrays.add(checksums),
+        "fingerprint": fingerprint,
         "q": _blocks(plan.q),
         "order": [list(block.discrete) for block in plan.blocks],
         "sizes": dict(plan.graph.sizes),
@@ -78,13 +80,28 @@ def check_model(header: Mapping[str, Any], arrays: storage.Arrays, plan: Plan, p
                 "declared in another "
                 "place. Pass the model that was fitted, with the same arguments."
             )
-    checksums = storage.checksums(plan, storage.decode_run(header["fits"][0], arrays).shared)
-    same = np.isclose(checksums, arrays[header["checksums"]], rtol=1e-9, atol=1e-300, equal_nan=True).all(0)
-    for factor in (factor for factor, agrees in zip(plan.graph.factors, same, strict=True) if not agrees):
+    shared = storage.decode_run(header["fits"][0], arrays).shared
+    if header["version"] == 1:
+        difference = migrations.checksum_difference(arrays[header["checksums"]], plan, shared)
+    else:
+        difference = storage.difference(header["fingerprint"], arrays, plan, shared)
+    if difference is not None:
         raise FormatError(
-            f"{path} holds a fit of another model: {plan.graph.name} computes the arguments of {factor.name!r} in "
-            "another way. Pass the model that was fitted, with the same arguments."
+            f"{path} holds a fit of another model: {plan.graph.name} {difference}. "
+            "Pass the model that was fitted, with the same arguments."
         )
+
+
+def _stored_plan(sizes: KnownSizes, header: Mapping[str, Any], path: Path) -> Plan:
+    try:
+        plan = plan_for(sizes, stored_q(header["q"]))
+    except (DeclarationError, LimitError):
+        if not migrations.may_hold_invalid_q(header):
+            raise
+        return plan_for(sizes, None)
+    if sorted(list(block.discrete) for block in plan.blocks) != sorted(header["order"]):
+        raise FormatError(f"{path} splits the entropy in the order {header['order']}, which this model does not give.")
+    return plan
 
 
 def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, path: Path) -> list[Bound]:
@@ -93,9 +110,7 @@ def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, pat
         sizes = KnownSizes(model.declaration, header["sizes"], header["whole"])
         inputs = tuple(Input(**spec) for spec in header["inputs"])
         check_model(header, arrays, plan_for(sizes, model.q), path)
-        plan = plan_for(sizes, stored_q(header["q"]))
-    if sorted(list(block.discrete) for block in plan.blocks) != sorted(header["order"]):
-        raise FormatError(f"{path} splits the entropy in the order {header['order']}, which this model does not give.")
+        plan = _stored_plan(sizes, header, path)
     schema, accuracy = Schema(model.declaration, plan, inputs, header["lengths"]), Accuracy(**header["accuracy"])
     return [
         Bound(schema, storage.decode_run(fit, arrays), accuracy, np.dtype(header["dtype"])) for fit in header["fits"]
@@ -109,4 +124,5 @@ def pickled(model: Model, bound: Bound) -> tuple[dict[str, Any], list[np.ndarray
 
 
 def unpickled(model: Model, header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> Bound:
-    return restore(model, header, storage.Arrays(arrays), "The pickle")[0]
+    source = "The pickle"
+    return restore(model, migrations.upgrade_header(header, arrays, source), storage.Arrays(arrays), source)[0]

@@ -18,6 +18,7 @@ from fedecomp.inference.network import Tables
 from fedecomp.inference.queries import Accuracy, is_sound, run_query
 from fedecomp.inference.state import Shared
 from fedecomp.learning import typical
+from fedecomp.learning.beliefs import Carried
 from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.expectation import Expectation, Totals
 from fedecomp.learning.maximisation import Maximised, maximiser_for
@@ -71,14 +72,18 @@ class Progress:
 
     Attributes:
         start: The number of the start that `run` belongs to; `best` is the best of those before it.
-        beliefs: What each sample's Q carried into the last E-step.
+        beliefs: What each sample's Q carried into the E-step that gave `run` its last objective.
+        earlier: The history of each start before this one.
+        residual: Whether the E-steps before that one had gone over to residual form, whose Q has further tensors.
     """
 
     seed: int
     start: int = 0
     run: Run | None = None
     best: Run | None = None
-    beliefs: Sequence[np.ndarray] = ()
+    beliefs: Carried = ()
+    earlier: tuple[tuple[float, ...], ...] = ()
+    residual: bool = False
 
 
 @functools.lru_cache(maxsize=KEPT_MODELS)
@@ -117,42 +122,63 @@ class Trainer:
         self, given: Mapping[str, np.ndarray], progress: Progress, report: Callable[[Progress], None] | None = None
     ) -> Run:
         """The best of `n_init` runs. After each step, `report` gets the progress."""
-        best = progress.best
-        for start in range(progress.start, self.options.n_init if set(self.maximiser.free).difference(given) else 1):
-            expectation = Expectation(self.corpus, self.options.sweeps)
-            if start == progress.start and progress.run is not None:
-                run, tables = progress.run, self.network.tabulate(progress.run.shared)
-                expectation.restore(progress.beliefs, run.shared, tables)
-            else:
-                shared, tables = self.start(given, np.random.default_rng([progress.seed, start]))
-                run = Run(shared, extent=self.corpus.extent, missing=self.network.missing)
-            coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
-            for _ in range(_WARM_UP if coupled and not run.history else 1):
-                totals = self.expect(expectation, run.shared, tables, len(run.history))
-            run = replace(
-                run,
-                stop_reason=self.stop_reason(run.history),
-                statistics=totals.statistics,
-                fixed=tuple(self.options.fixed),
-                smoothing=float(self.options.smoothing),
-            )
-            with self._bar(len(run.history)) as bar:
-                while run.stop_reason == "unfinished":
-                    before, run = expectation.carried() if report else (), self._step(run, expectation)
-                    bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
-                    bar.update()
-                    if report is not None:
-                        report(Progress(progress.seed, start, run, best, before))
-            best = run if best is None or run.history[-1:] < best.history[-1:] else best
-        assert best is not None
-        return best.on_host()
+        starts = self.options.n_init if set(self.maximiser.free).difference(given) else 1
+        while True:
+            run = self._run(given, progress, report)
+            best = run if progress.best is None or run.history[-1:] < progress.best.history[-1:] else progress.best
+            if progress.start + 1 >= starts:
+                return best.on_host()
+            progress = Progress(progress.seed, progress.start + 1, best=best, earlier=(*progress.earlier, run.history))
+
+    def _run(
+        self, given: Mapping[str, np.ndarray], progress: Progress, report: Callable[[Progress], None] | None
+    ) -> Run:
+        """EM from one start, or from where it was left."""
+        expectation = Expectation(self.corpus, self.options.sweeps, progress.residual)
+        if progress.run is None:
+            shared, tables = self.start(given, np.random.default_rng([progress.seed, progress.start]))
+            run = Run(shared)
+        else:
+            run, tables = progress.run, self.network.tabulate(progress.run.shared)
+            expectation.restore(progress.beliefs)
+        coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
+        for _ in range(_WARM_UP if coupled and not run.history else 1):
+            totals = self.expect(expectation, run.shared, tables, len(run.history))
+        run = replace(
+            run,
+            stop_reason=self.stop_reason(run.history),
+            statistics=totals.statistics,
+            extent=self.corpus.extent,
+            missing=self.network.missing,
+            fixed=tuple(self.options.fixed),
+            smoothing=float(self.options.smoothing),
+        )
+        with self._bar(len(run.history)) as bar:
+            while run.stop_reason == "unfinished":
+                if report is not None:
+                    before = replace(progress, beliefs=expectation.carried(), residual=expectation.residual)
+                steps, run = len(run.history), self._step(run, expectation)
+                bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
+                bar.update()
+                if report is not None:
+                    undone = len(run.history) == steps
+                    progress = replace(progress if undone else before, run=run)
+                    report(progress)
+        return run
+
+    def objective(self, run: Run, beliefs: Carried) -> float:
+        """The objective of these parameters, after an E-step from these beliefs."""
+        expectation = Expectation(self.corpus, self.options.sweeps)
+        expectation.restore(beliefs)
+        totals = expectation.run(run.shared, self.network.tabulate(run.shared))
+        return float(totals.energy) + self.maximiser.own_energy(run.shared, run.posteriors, self.smoothing)
 
     def _bar(self, done: int) -> Any:
         shown = self.options.progress
         settings = {"disable": None if shown is None else not shown, "delay": 0 if shown else _QUIET_SECONDS}
         return tqdm(total=self.options.max_iter, initial=done, desc=self.plan.graph.name, leave=False, **settings)
 
-    def stop_reason(self, history: Sequence[float]) -> StopReason:
+    def stop_reason(self, history: Sequence[float] | np.ndarray) -> StopReason:
         return stop_reason(history, self.options, max(self.corpus.extent))
 
     def _step(self, run: Run, expectation: Expectation) -> Run:
@@ -168,7 +194,7 @@ class Trainer:
             size = max(abs(run.history[-1]), *self.corpus.extent)
             rise = Rise.of(objective - run.history[-1], size, self.network, found.tables, totals.statistics)
             if not rise.is_rounding:
-                warnings.warn(rise.describe(self.plan.graph.name, len(run.history)), RuntimeWarning, stacklevel=7)
+                warnings.warn(rise.describe(self.plan.graph.name, len(run.history)), RuntimeWarning, stacklevel=8)
                 return replace(run, stop_reason="objective rose")
             if self.options.tol > 0:
                 return replace(run, stop_reason="converged")
@@ -202,7 +228,8 @@ class Trainer:
         totals = expectation.run(shared, tables)
         if not is_sound(totals.energy):
             during = f", at iteration {iteration}"
-            for part in self.corpus.parts():
-                run_query(part, [(shared, tables)], Accuracy(), None, lambda *_: None, during)
+            with self.corpus.team.sharing_errors():
+                for part in self.corpus.parts():
+                    run_query(part, [(shared, tables)], Accuracy(), None, lambda *_: None, during)
             raise NumericalError(f"The free energy is not finite{during}. Use a smoothing above 0, or another start.")
         return totals

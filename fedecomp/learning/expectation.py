@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.inference.batches import Batches, add_trees, by_sample
+from fedecomp.inference.cancellation import ResidualNetwork, cancels, in_residual_form
 from fedecomp.inference.energy import statistic
 from fedecomp.inference.kernels import KEPT_MODELS, Kernel
 from fedecomp.inference.layout import WHOLE
@@ -21,6 +21,7 @@ from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
 from fedecomp.inference.windows import read_seams
+from fedecomp.learning.beliefs import Carried, StackedQ
 from fedecomp.learning.corpus import Corpus
 from fedecomp.tensors import SAMPLE, Tensor
 
@@ -67,6 +68,8 @@ class _Kernels:
         scope = network.scope(shared, tables, chunk).fork(beliefs)
         if beliefs is None:
             start(network, scope)
+        if repeated and isinstance(network, ResidualNetwork):
+            sweep(network, scope, mode)  # The loop carries square roots, which a Q from expanded squares lacks.
         if repeated:
             scope, exact = repeat(network, scope, mode, sweeps - 1)
         # Only the chunk's total is wanted, and a table's inner product with its statistic gives that for free.
@@ -76,7 +79,7 @@ class _Kernels:
         energy = jnp.where(weights > 0, weights * result.energy, 0).sum()
         for term, total in zip(network.counted, statistics, strict=True):
             energy -= (term.table(scope).data.astype(np.float64) * total.data).sum() if term in loose else 0
-        totals = Totals(statistics, energy)
+        totals = Totals(statistics, jnp.where(cancels(network, scope), np.nan, energy))
         return totals, (
             beliefs and carried(network, scope),
             self._held(scope),
@@ -108,19 +111,23 @@ class _Part:
     """The level of its windows; by stack, what Q carries on, all of Q if the M-step needs it, its last "safe" pass."""
 
     level: int = 0
-    beliefs: dict[int, Beliefs] = field(default_factory=dict)
+    stacks: dict[int, StackedQ] = field(default_factory=dict)
     held: dict[int, Beliefs] = field(default_factory=dict)
     safe_until: dict[int, int] = field(default_factory=dict)
 
 
 class Expectation:
-    """Passes over a corpus."""
+    """Passes over a corpus. With `residual`, its Gaussian densities are in residual form from the first pass on."""
 
-    def __init__(self, corpus: Corpus, sweeps: int = 1) -> None:
-        self.corpus, self.network, self.kernels = corpus, corpus.network, _kernels(corpus.network)
+    def __init__(self, corpus: Corpus, sweeps: int = 1, residual: bool = False) -> None:
+        self.corpus, self.network, self.residual = corpus, corpus.network, residual
         self.sweeps = sweeps if self.network.iterative else 1
         self._parts: dict[int, _Part] = defaultdict(_Part)
         self._passes = 0
+
+    @property
+    def kernels(self) -> _Kernels:
+        return _kernels(in_residual_form(self.network) if self.residual else self.network)
 
     def _over_parts(self, function: Callable[[Batches, _Part], Any]) -> Any:
         results = (function(batches, self._parts[i]) for i, batches in enumerate(self.corpus.parts()))
@@ -131,6 +138,11 @@ class Expectation:
         zeros = [by_term[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in self.network.counted]
         return Totals(zeros, np.zeros(()))
 
+    def _begin(self, batches: Batches, i: int, shared: Shared, tables: Tables) -> StackedQ:
+        stack = batches.stack(i)
+        beliefs = self.kernels.begin(stack, None, None, shared, tables)[1]
+        return StackedQ.of(batches.slots[i][1], stack.chunks.weights, beliefs)
+
     def _share(self, batches: Batches, part: _Part, worker: int, shared: Shared, tables: Tables) -> Any:
         """The totals, and the seams of windows; None for those if they need logarithms, and so cannot be checked.
 
@@ -139,10 +151,11 @@ class Expectation:
         totals, results = batches.place(self._zeros(tables), worker), {}
         for i in batches.share(worker):
             stack = batches.stack(i)
-            if self.network.iterative and i not in part.beliefs:
-                part.beliefs[i] = self.kernels.begin(stack, None, None, shared, tables)[1]
+            if self.network.iterative and i not in part.stacks:
+                part.stacks[i] = self._begin(batches, i, shared, tables)
             mode = "safe" if part.safe_until.get(i, 0) > self._passes else "fast"
-            arguments = part.beliefs.get(i), totals, shared, tables, self.sweeps
+            beliefs = part.stacks[i].beliefs if self.network.iterative else None
+            arguments = beliefs, totals, shared, tables, self.sweeps
             totals, results[i] = self.kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)
         slots, windows = batches.slots, batches.windows
         cut = [i for i in results if windows is not None and windows.partial[slots[i][1]].any()]
@@ -151,18 +164,30 @@ class Expectation:
                 return totals, None
             part.safe_until.update(dict.fromkeys(inexact, self._passes + _SAFE_PASSES))
             return self._share(batches, part, worker, shared, tables)
-        part.beliefs.update({i: beliefs for i, (beliefs, *_) in results.items() if beliefs})
+        part.stacks.update({i: part.stacks[i]._replace(beliefs=new) for i, (new, *_) in results.items() if new})
         part.held.update({i: held for i, (_, held, *_) in results.items()})
         return totals, [(slots[i][1], by_sample(results[i][2], len(slots[i][1]))) for i in cut]
 
     def run(self, shared: Shared, tables: Tables) -> Totals:
+        """A pass whose expanded squares cancel gives NaN. It is then done again in residual form, as all later ones."""
+        before = {i: replace(part, stacks=dict(part.stacks), safe_until={}) for i, part in self._parts.items()}
+        totals = self._run(shared, tables)
+        if np.isnan(totals.energy) and not self.residual:
+            self.residual, self._parts = True, defaultdict(_Part, before)
+            totals = self._run(shared, tables)
+        return totals
+
+    def _run(self, shared: Shared, tables: Tables) -> Totals:
         def one(whole: Batches, part: _Part) -> Totals:
             batches = whole.in_windows(part.level)
             shares = batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
             checked = all(found is not None for _, found in shares)
             seams = [pair for _, found in shares for pair in found or ()]
-            if checked and (not seams or (batches.windows and batches.windows.join_up(seams))):
-                return add_trees([totals for totals, _ in shares])
+            totals = add_trees([totals for totals, _ in shares])
+            if checked and (
+                not seams or np.isnan(totals.energy) or (batches.windows and batches.windows.join_up(seams))
+            ):
+                return totals
             part.level, part.held, part.safe_until = part.level + 1 if checked else WHOLE, {}, {}
             return one(whole, part)
 
@@ -184,14 +209,20 @@ class Expectation:
         """Sum a function of each chunk and its Q, as the last pass left it."""
         return self._over_parts(lambda batches, part: batches.in_windows(part.level).total(kernel, part.held, *common))
 
-    def carried(self) -> list[Any]:
-        """The arrays that the next pass starts from."""
-        return jax.tree.leaves([part.beliefs for part in self._parts.values()])
+    def begin(self, shared: Shared, tables: Tables) -> Carried:
+        """What a first pass starts from."""
+        if not self.network.iterative:
+            return []
+        return [
+            [self._begin(batches, i, shared, tables) for i in range(len(batches.slots))]
+            for batches in self.corpus.parts()
+        ]
 
-    def restore(self, arrays: Sequence[np.ndarray], shared: Shared, tables: Tables) -> None:
-        """Undo `carried`. A pass is made first, to learn the arrays' places."""
-        if arrays:
-            self.run(shared, tables)
-            structure = jax.tree.structure([part.beliefs for part in self._parts.values()])
-            for part, beliefs in zip(self._parts.values(), jax.tree.unflatten(structure, arrays), strict=True):
-                part.beliefs = beliefs
+    def carried(self) -> Carried:
+        """What the next pass starts from."""
+        parts = (self._parts[i].stacks for i in sorted(self._parts))
+        return [[stacks[i] for i in sorted(stacks)] for stacks in parts if stacks]
+
+    def restore(self, carried: Carried) -> None:
+        for i, stacks in enumerate(carried):
+            self._parts[i].stacks = dict(enumerate(stacks))

@@ -135,6 +135,10 @@ class Maximiser:
         finite = jnp.array([jnp.isfinite(shared.values[name]).all() for name in self.free], bool)
         return Maximised(shared, self.network.tables(shared), posteriors, energy, finite)
 
+    def own_energy(self, shared: Shared, posteriors: dict[str, Uncertainty], smoothing: Smoothing) -> float:
+        """The parameters' own part of the objective, without an M-step."""
+        return float(self._close(shared, posteriors, smoothing).energy)
+
     def _step(
         self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit | None = None
     ) -> Maximised:

@@ -21,7 +21,7 @@ _AT_THE_FLOOR = 30
 _OPERATIONS = 8
 
 
-def stop_reason(history: Sequence[float], options: Options, elements: float) -> StopReason:
+def stop_reason(history: Sequence[float] | np.ndarray, options: Options, elements: float) -> StopReason:
     """Why a run with this history ends, on data of this many elements; "unfinished" if it goes on."""
     if options.tol > 0 and len(history) > 1 and history[-2] - history[-1] < options.tol * elements:
         return "converged"

@@ -1,10 +1,200 @@
-"""Bringing what earlier releases saved up to date."""
+"""Bringing what earlier releases saved up to date: files, checkpoints, and pickles of fits and estimators.
+
+Release 0.1.0 wrote format version 1. Its pickles also name `api.fitted._restore`, `api.known.Known`,
+`api.model._rebuild` and `learning.options.Options`, which must stay where they are.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from numpyro.distributions import constraints
+
+from fedecomp.errors import FormatError
+from fedecomp.graph import lagged
+from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
+from fedecomp.inference.state import Shared
+from fedecomp.learning.beliefs import Carried, StackedQ, unstacked
+from fedecomp.learning.em import Run, Trainer
+from fedecomp.plan import Plan
+from fedecomp.storage import archive
+from fedecomp.tensors import SAMPLE, Tensor, is_plate
+
+# Version 1 did arithmetic on states in float32.
+_CHECKSUM_TOLERANCE = 1e-6
+# By itemsize, how closely a checkpoint's objective must come out again, relative to its size.
+_OBJECTIVE_TOLERANCE = {8: 1e-8, 4: 1e-5}
+# The smoothing that version 1 used in `partial_fit`, whatever the fit's had been.
+_SMOOTHING = 0.01
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], archive.Arrays]:
+    """A file of any version, with its header upgraded."""
+    header, arrays = archive.read(path)
+    return upgrade_header(header, arrays, path), arrays
+
+
+def upgrade_header(header: Mapping[str, Any], arrays: Sequence[np.ndarray], source: object) -> dict[str, Any]:
+    """The header of a file or pickle, with the keys of the present version. `version` still says which wrote it."""
+    version = header.get("version", 1)
+    if version > archive.VERSION:
+        raise FormatError(
+            f"{source} has format version {version}, newer than the {archive.VERSION} that this fedecomp reads. "
+            "Upgrade fedecomp."
+        )
+    try:
+        return dict(header) if version > 1 else _from_version_1(header, arrays)
+    except LookupError as error:
+        raise FormatError(f"{source} is damaged: its header lacks {error}.") from error
+
+
+def _from_version_1(header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+    progress = header.get("progress")
+
+    def upgraded_run(record: Mapping[str, Any]) -> dict[str, Any]:
+        if record["converged"]:
+            reason = "converged" if len(arrays[record["history"]]) else "with_params"
+        else:
+            reason = "max_iter" if progress is None else "unfinished"
+        return {**record, "stop_reason": reason, "fixed": [], "smoothing": _SMOOTHING}
+
+    upgraded = {**header, "version": 1, "fits": [upgraded_run(record) for record in header["fits"]]}
+    if progress is not None:
+        best = progress["best"] and upgraded_run(progress["best"])
+        if best and not best["converged"]:
+            best["stop_reason"] = "max_iter"
+        # Its `problem` was one hash of options and chunks, which no other layout reproduces: see `verified_beliefs`.
+        upgraded["progress"] = progress | {
+            "problem": {"dtype": header["dtype"]},
+            "stopping": None,
+            "residual": False,
+            "run": upgraded["fits"][0],
+            "best": best,
+            "earlier": [best["history"]] if best else [],
+        }
+    return upgraded
+
+
+def may_hold_invalid_q(header: Mapping[str, Any]) -> bool:
+    """Version 1 could choose a Q with a block that was not exact. Such a fit opens under today's automatic Q."""
+    return header["version"] == 1 and header["model"]["q"] is None
+
+
+@functools.lru_cache(maxsize=KEPT_MODELS)
+def _prober(plan: Plan) -> Any:
+    graph = plan.graph
+
+    def probe(values: Mapping[str, Any], end: Any) -> list[Any]:
+        states = {name: jnp.full(v.shape, end * (v.states - 1)) for name, v in graph.variables.items() if v.states}
+        inputs = {step: x for name, x in {**values, **states}.items() for step in (name, lagged(name))}
+        links = (
+            [jnp.ravel(graph.program.run(link.node, inputs, {})) for link in factor.links] for factor in graph.factors
+        )
+        return [sum(x @ np.linspace(1, 2, x.size) for x in arguments) for arguments in links]
+
+    return parameter_jit(plan, probe)
+
+
+def checksum_difference(stored: np.ndarray, plan: Plan, shared: Shared) -> str | None:
+    """Version 1's check of a body: in what it departs from the `stored` checksums, or None.
+
+    They are (2, factors): a weighted sum of each factor's arguments, with discrete variables in their first or last
+    state and others at their stored or typical values. Sums that are not finite depended on NumPyro's validation.
+    """
+    graph = plan.graph
+    typical = {name: x for name, x in shared.typical.items() if not graph[name].states}
+    values = {name: x + shared.units[name] * (graph[name].support is constraints.real) for name, x in typical.items()}
+    found = np.array([_prober(plan)(values | shared.values, end) for end in (0, 1)])
+    comparable = np.isfinite(found) & np.isfinite(stored)
+    agree = (np.isclose(found, stored, rtol=_CHECKSUM_TOLERANCE, atol=1e-300) | ~comparable).all(0)
+    return None if agree.all() else f"computes the arguments of {graph.factors[agree.argmin()].name!r} in another way"
+
+
+def verified_beliefs(
+    arrays: Sequence[np.ndarray], start: Carried, run: Run, trainer: Trainer, given: Mapping[str, np.ndarray]
+) -> Carried | None:
+    """The Q of a version 1 checkpoint in the layout of `start`; None if the checkpoint is not of this fit.
+
+    It is of this fit if its parameters and Q give its last objective again, which depends on the data, the weights,
+    the smoothing, the sweeps and on which parameters are fixed.
+    """
+    corpus, values = trainer.corpus, run.shared.values
+    held = all(np.allclose(values[name], given[name], rtol=1e-12, atol=0) for name in trainer.options.fixed)
+    if not held or not np.isclose(run.extent[0], corpus.extent[0], rtol=1e-9, atol=0):
+        return None
+    tolerance = _OBJECTIVE_TOLERANCE[corpus.network.dtype.itemsize] * max(abs(run.history[-1]), *corpus.extent)
+    buckets = [[bucket.samples for bucket in part.buckets if len(bucket.samples)] for part in corpus.parts()]
+    # The samples were in the buckets that they are in now, unless they have since been told apart by their gaps.
+    for parts in (buckets, [[np.sort(np.concatenate(part))] for part in buckets]):
+        beliefs = _moved(arrays, start, parts) if start else start
+        if not corpus.team.any(beliefs is None):
+            assert beliefs is not None
+            if abs(trainer.objective(run, beliefs) - run.history[-1]) <= tolerance:
+                return beliefs
+    return None
+
+
+def _moved(arrays: Sequence[np.ndarray], start: Carried, parts: Sequence[Sequence[np.ndarray]]) -> Carried | None:
+    """Version 1 stored Q's tensors stack by stack, and not which samples each stack held. `parts` gives the buckets."""
+    like = start[0][0].tensors
+    if not like or not arrays or len(arrays) % len(like):
+        return None
+    tensors = [Tensor(array, tensor.dims) for array, tensor in zip(arrays, itertools.cycle(like))]
+    if any(_own_shape(tensor) != _own_shape(other) for tensor, other in zip(tensors, itertools.cycle(like))):
+        return None
+    stacks = [tensors[i : i + len(like)] for i in range(0, len(tensors), len(like))]
+    for workers in range(1, len(stacks) + 1):
+        dealt = list(_dealt(stacks, parts, workers))
+        if len(dealt) == len(stacks):
+            stored: list[list[Any]] = [[] for _ in parts]
+            for (part, samples), stack in zip(dealt, stacks, strict=True):
+                if len(samples) > _chunks_and_size(stack)[0] * _chunks_and_size(stack)[1]:
+                    return None
+                stored[part].append((samples, [unstacked(tensor, len(samples)).data for tensor in stack]))
+            return [[_filled(stack, old) for stack in new] for new, old in zip(start, stored, strict=True)]
+    return None
+
+
+def _own_shape(stacked: Tensor) -> list[int] | None:
+    if stacked.data.ndim != len(stacked.dims) + 1:
+        return None
+    return [size for dim, size in zip(stacked.dims, stacked.data.shape[1:], strict=True) if not is_plate(dim)]
+
+
+def _chunks_and_size(stack: Sequence[Tensor]) -> tuple[int, int]:
+    data, dims = stack[0].data, stack[0].dims
+    return len(data), data.shape[1 + dims.index(SAMPLE)]
+
+
+def _dealt(
+    stacks: Sequence[Sequence[Tensor]], parts: Sequence[Sequence[np.ndarray]], workers: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The part and the samples of each stack, as version 1 dealt the buckets to this many workers."""
+    done = 0
+    for part, buckets in enumerate(parts):
+        for samples in buckets:
+            depth, size = _chunks_and_size(stacks[min(done, len(stacks) - 1)])
+            chunks = -(-len(samples) // size)
+            count = min(chunks, workers * -(-chunks // (workers * depth)))
+            yield from ((part, share) for share in np.split(samples, np.arange(1, count) * chunks // count * size))
+            done += count
+
+
+def _filled(stack: StackedQ, stored: Sequence[tuple[np.ndarray, Sequence[np.ndarray]]]) -> StackedQ:
+    """The stack with the stored rows of its samples, whose plates may have been padded to other lengths."""
+    rows = [np.array(tensor.data) for tensor in stack.rows()]
+    for samples, old_rows in stored:
+        _, ours, theirs = np.intersect1d(stack.samples, samples, assume_unique=True, return_indices=True)
+        for new, old in zip(rows, old_rows, strict=True):
+            overlap = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
+            new[ours, *overlap] = old[theirs, *overlap]
+    return stack.with_rows(rows)
 
 
 def upgrade_generative_classifier(state: dict[str, Any]) -> dict[str, Any]:

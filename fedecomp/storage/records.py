@@ -1,61 +1,17 @@
-"""Graphs, runs and plain values as JSON that refers to arrays."""
+"""Runs and plain values as JSON that refers to arrays."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
 
-from fedecomp.graph import Graph, lagged
-from fedecomp.inference.kernels import parameter_jit
 from fedecomp.inference.state import Shared
 from fedecomp.learning.em import Run
 from fedecomp.learning.updates import Uncertainty
-from fedecomp.plan import Plan
 from fedecomp.storage.archive import Arrays
 from fedecomp.tensors import Tensor
-
-
-def signature(graph: Graph) -> dict[str, Any]:
-    """What a model must agree with, variable by variable, for stored parameters to be its own."""
-    found: dict[str, Any] = {}
-    for name, v in graph.declared.items():
-        described = {"role": v.role, "shape": list(v.shape), "plates": list(v.plates), "states": v.states}
-        found[name] = described | {"per_sample": v.per_sample, "factors": []}
-    for factor in graph.factors:
-        found[factor.variable.source]["factors"].append([factor.distribution, sorted(factor.parents)])
-    return found
-
-
-@functools.lru_cache(maxsize=64)
-def _prober(plan: Plan) -> Any:
-    graph = plan.graph
-
-    def probe(values: Mapping[str, Any], end: Any) -> list[Any]:
-        states = {name: jnp.full(v.shape, end * (v.states - 1)) for name, v in graph.variables.items() if v.states}
-        inputs = {step: x for name, x in {**values, **states}.items() for step in (name, lagged(name))}
-        links = (
-            [jnp.ravel(graph.program.run(link.node, inputs, {})) for link in factor.links] for factor in graph.factors
-        )
-        return [sum(x @ np.linspace(1, 2, x.size) for x in arguments) for arguments in links]
-
-    return parameter_jit(plan, probe)
-
-
-def checksums(plan: Plan, shared: Shared) -> np.ndarray:
-    """(2, factors): a weighted sum of each factor's arguments, with discrete variables in their first or last state.
-
-    Other variables stand at their stored or typical values. This tells apart bodies with the same graph.
-    """
-    values = {
-        name: x + shared.units[name] * (plan.graph[name].support is constraints.real)
-        for name, x in shared.typical.items()
-    }
-    return np.array([_prober(plan)(values | shared.values, end) for end in (0, 1)])
 
 
 def encode_value(value: Any, arrays: Arrays) -> Any:
@@ -120,10 +76,10 @@ def decode_run(record: Mapping[str, Any], arrays: Arrays) -> Run:
             for name, (entropy, found) in record["posteriors"].items()
         },
         tuple(arrays[record["history"]].tolist()),
-        record.get("stop_reason") or ("converged" if record["converged"] else "max_iter"),
+        record["stop_reason"],
         [Tensor(arrays[i], tuple(dims)) for dims, i in record["statistics"]],
         tuple(record["extent"]),
         record["missing"],
-        tuple(record.get("fixed", ())),
-        record.get("smoothing", Run.smoothing),
+        tuple(record["fixed"]),
+        record["smoothing"],
     )
