@@ -27,10 +27,12 @@ from fedecomp.tensors.numerics import (
     safe_log,
 )
 from fedecomp.tensors.sharing import sharing
+from fedecomp.tensors.slabs import Exponential
 
 __all__ = [
     "LOG_ZERO",
     "SAMPLE",
+    "Exponential",
     "First",
     "Index",
     "Ones",

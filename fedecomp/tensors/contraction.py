@@ -16,6 +16,7 @@ from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, either, lif
 from fedecomp.tensors.numerics import materialised
 from fedecomp.tensors.paths import cheapest_path
 from fedecomp.tensors.sharing import once
+from fedecomp.tensors.slabs import Cut, Exponential
 
 # Up to this many cells, a matrix product with one-hot rows beats a gather or a scatter.
 _ONE_HOT_CELLS = 64
@@ -49,12 +50,14 @@ class First(Tensor):
     """A mask that is 1 at the start of its only dimension and else 0. Where that is summed over, it is a slice."""
 
 
-Operand = Tensor | Index | Ones
+Operand = Tensor | Index | Ones | Exponential
 
 
 def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
     """Multiply the operands and sum out every dimension that is not in `keep`."""
     operands = list(operands)
+    if unbuilt := next((o for o in operands if isinstance(o, Exponential)), None):
+        return _in_slabs(unbuilt, [o for o in operands if o is not unbuilt], keep)
     for dim in {o.dims[0] for o in operands if isinstance(o, First)}.difference(keep):
         operands = _at_first(operands, dim)
     tensors = [o for o in operands if isinstance(o, Tensor)]
@@ -83,6 +86,22 @@ def contract(operands: Iterable[Operand], keep: Collection[str] = ()) -> Tensor:
     if len(sizes) > len(result.dims):
         result = result.expand({d: sizes[d] for d in canonical(sizes)})
     return result.rename(restore)
+
+
+def _in_slabs(unbuilt: Exponential, others: Sequence[Operand], keep: Collection[str]) -> Tensor:
+    others = [o for o in others if not (isinstance(o, Ones) and o.dim == unbuilt.along)]
+
+    def partial_sum(slab: list[Tensor], cut: Cut) -> Tensor:
+        def sliced(operand: Operand) -> Operand:
+            if isinstance(operand, Index) and isinstance(operand.codes, Tensor):
+                return Index(operand.dim, operand.size, cut(operand.codes))
+            if isinstance(operand, Exponential):
+                return Exponential(tuple(map(cut, operand.logs)), operand.along)
+            return cut(operand) if isinstance(operand, Tensor) else operand
+
+        return contract([*slab, *map(sliced, others)], keep)
+
+    return unbuilt.contracted(partial_sum, keep)
 
 
 def _at_first(operands: list[Operand], dim: str) -> list[Operand]:

@@ -174,7 +174,7 @@ def add(tensors: Iterable[Tensor]) -> Tensor:
 def add_nested(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Fewer tensors with the same sum: each is added to a larger one that has all its dimensions, if there is one."""
     groups: list[list[Tensor]] = []
-    for tensor in sorted(tensors, key=lambda t: -t.data.size):
+    for tensor in sorted(tensors, key=lambda t: (-t.data.size, -len(t.dims))):
         host = next((group for group in groups if set(tensor.dims) <= set(group[0].dims)), None)
         groups.append([tensor]) if host is None else host.append(tensor)
     return list(map(add, groups))
