@@ -14,7 +14,7 @@ from fedecomp.data import Dataset, is_named
 from fedecomp.errors import DeclarationError
 from fedecomp.graph import Variable
 from fedecomp.inference.network import Network
-from fedecomp.inference.queries import end_to_end
+from fedecomp.inference.queries import MostProbable, end_to_end
 from fedecomp.plan import Plan
 from fedecomp.terms.posteriors import Marginals, as_distribution
 
@@ -87,7 +87,10 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
             return convert(parts, len(variable.plates) + 1)
         return [convert([part[s] for part in parts], len(variable.plates)) for s in range(len(data))]
 
-    ask([bound], data, Marginals(wanted, form), receive, None if form == "states" else end_to_end, dense=dense)
+    if form == "states":
+        ask([bound], data, MostProbable(Marginals(wanted, form)), receive, None, dense=dense)
+    else:
+        ask([bound], data, Marginals(wanted, form), receive, end_to_end, dense=dense)
     return {name: finish(name) for name in names}
 
 

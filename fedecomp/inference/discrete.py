@@ -6,6 +6,7 @@ whether they stayed in range. "safe" adds logarithms. "best" finds the most prob
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,10 +18,11 @@ import numpy as np
 from fedecomp.graph import is_lagged, lagged
 from fedecomp.inference import recursions
 from fedecomp.inference.energy import Potential, plates_of
-from fedecomp.inference.scope import Scope
+from fedecomp.inference.scope import LogQ, Scope
 from fedecomp.inference.state import Cliques
 from fedecomp.plan import Step
 from fedecomp.tensors import (
+    Exponential,
     Tensor,
     add,
     add_nested,
@@ -151,8 +153,10 @@ class Elimination:
         if self.mode == "fast":
             log_z, good = chain.scaled(self._scale(unary, variable.plates), self._scale(pairs, variable.plates, [rest]))
             self.checks.append(good)
+        elif self.mode == "safe":
+            log_z = chain.logarithmic(unary, pairs)
         else:
-            log_z = chain.logarithmic(unary, pairs, self.mode == "best")
+            log_z = chain.viterbi(unary, pairs)
         self.send(log_z, variable.plates)
 
         def back() -> None:
@@ -177,7 +181,7 @@ class _Chain:
         valid = scope.valid(self.variable.time)
         self.valid = _flat(valid[0], self.time, self.batch) > 0 if valid else None
         self.single: tuple[Tensor, ...] = ()
-        self.double: tuple[Tensor, ...] = ()
+        self.double: tuple[Tensor | Exponential, ...] = ()
 
     def _arrays(self, emission: Tensor, transition: Tensor, padding: float) -> tuple[Any, Any, Any]:
         unary = _flat(emission, self.now, self.time, self.batch)
@@ -197,45 +201,67 @@ class _Chain:
         alpha, beta, emission = (_named(x, self.now, self.time, self.batch) for x in (*messages, arrays[0]))
         log_z = _named(log_above(total, 0), self.time, self.batch)
 
-        def earlier(tensor: Tensor) -> Tensor:
-            return tensor.previous(self.variable.time).rename(dict(zip(self.now, self.past, strict=True)))
-
         def log_q() -> list[tuple[Tensor, str]]:
             """q(next | previous) = transition * emission * beta(next) / (total * beta(previous))."""
             log_beta = beta.map(safe_log).map(materialised)
             present = add([*(log_of(p) for _, p in unary), log_beta, log_z.scale(-1)])
-            return [(present, ""), (earlier(log_beta).scale(-1), "rest"), *((log_of(p), "rest") for _, p in pairs)]
+            past = self._earlier(log_beta).scale(-1)
+            return [(present, ""), (past, "rest"), *((log_of(p), "rest") for _, p in pairs)]
 
         self.scope.messages += [(alpha, alpha), (beta, beta)]
         self.single = (alpha, beta)
-        self.double = (earlier(alpha), transition, multiply([emission, beta, _named(1 / total, self.time, self.batch)]))
-        self._split_entropy()
-        if len(self.now) == 1:
-            self.scope.log_q[self.variable.name] = log_q
+        ahead = multiply([emission, beta, _named(1 / total, self.time, self.batch)])
+        self.double = (self._earlier(alpha), transition, ahead)
+        self._set_log_q(log_q)
         return log_z, good
 
-    def logarithmic(self, unary: Sequence[Potential], pairs: Sequence[Potential], best: bool) -> Tensor:
+    def _logs(self, unary: Sequence[Potential], pairs: Sequence[Potential]) -> tuple[Tensor, tuple[Any, Any, Any]]:
+        """The log transition, and the arguments of a recursion on logarithms."""
         zero = Tensor(np.zeros((), self.scope.dtype))
-        arrays = self._arrays(add([zero, *map(log_of, unary)]), add([zero, *map(log_of, pairs)]), 0)
-        posterior, conditional, log_z = recursions.logarithmic(*arrays, best)
-        self.single = (_named(posterior, self.now, self.time, self.batch),)
-        earlier = _named(posterior, self.before, self.time, self.batch).previous(self.variable.time)
-        self.double = (earlier, _named(conditional, self.time, self.before, self.now, self.batch))
-        self._split_entropy()
+        transition = add([zero, *map(log_of, pairs)]).map(materialised)
+        return transition, self._arrays(add([zero, *map(log_of, unary)]), transition, 0)
+
+    def logarithmic(self, unary: Sequence[Potential], pairs: Sequence[Potential]) -> Tensor:
+        transition, arrays = self._logs(unary, pairs)
+        found = recursions.logarithmic(*arrays)
+        posterior, ahead = (_named(x, self.now, self.time, self.batch) for x in (found.posterior, found.ahead))
+        top, total = (_named(x, self.before, self.time, self.batch) for x in (found.top, found.total))
+        weights = Exponential((transition, ahead, top.scale(-1)), self.variable.time)
+        self.single = (posterior,)
+        self.double = (lift(jnp.divide, self._earlier(posterior), total), weights)
+
+        def log_q() -> list[tuple[Tensor, str]]:
+            normaliser = add([top, total.map(jnp.log)]).scale(-1)
+            return [(posterior.map(safe_log), "first"), *((log, "rest") for log in (transition, ahead, normaliser))]
+
+        self._set_log_q(log_q)
+        return _named(found.log_z, self.time, self.batch)
+
+    def viterbi(self, unary: Sequence[Potential], pairs: Sequence[Potential]) -> Tensor:
+        """Q is all on the most probable path."""
+        path, log_z = recursions.viterbi(*self._logs(unary, pairs)[1])
+        states = np.arange(math.prod(self.now.values()), dtype=np.int32)[:, None, None]
+        chosen = _named(states == path, self.now, self.time, self.batch).astype(self.scope.dtype)
+        self.single, self.double = (chosen,), (self._earlier(chosen), chosen)
+        zero = Tensor(np.zeros((), self.scope.dtype))
+        self.scope.log_q.update(dict.fromkeys(self.step.names, lambda: [(zero, "")]))
         return _named(log_z, self.time, self.batch)
 
-    def _split_entropy(self) -> None:
-        """The chain rule over the step's variables: q(a | previous) q(b | a, previous) ..."""
+    def _earlier(self, tensor: Tensor) -> Tensor:
+        return tensor.previous(self.variable.time).rename(dict(zip(self.now, self.past, strict=True)))
+
+    def _set_log_q(self, whole: LogQ) -> None:
+        """A single variable has the `whole`. Several split it by the chain rule: q(a | previous) q(b | a, previous)."""
         names = self.step.names
 
         def log_q(i: int) -> list[tuple[Tensor, str]]:
-            joints = {"first": multiply(self.single), "rest": multiply(self.double)}
-            ends = [(joint.sum(names[i + 1 :]), step) for step, joint in joints.items()]
-            return [
-                (multiply([joint, joint.sum([names[i]]).map(reciprocal)]).map(safe_log), step) for joint, step in ends
-            ]
+            keep = {*self.past, *names[: i + 1], *self.time, *self.batch}
+            joints = {"first": contract(self.single, keep), "rest": contract(self.double, keep)}
+            conditionals = {step: multiply([q, q.sum([names[i]]).map(reciprocal)]) for step, q in joints.items()}
+            return [(conditional.map(safe_log), step) for step, conditional in conditionals.items()]
 
-        self.scope.log_q.update({name: (lambda i=i: log_q(i)) for i, name in enumerate(names)})  # type: ignore[misc]
+        for i, name in enumerate(names):
+            self.scope.log_q[name] = whole if len(names) == 1 else functools.partial(log_q, i)
 
 
 def _flat(tensor: Tensor, *groups: dict[str, int]) -> Any:

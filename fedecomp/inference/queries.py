@@ -40,6 +40,16 @@ class Accuracy:
     tolerance: float = 1e-8
 
 
+@dataclass(frozen=True)
+class MostProbable:
+    """A reader that sees each discrete block of Q all on its most probable states."""
+
+    reader: Reader
+
+    def __call__(self, network: Network, scope: Scope) -> Any:
+        return self.reader(network, scope)
+
+
 def is_sound(energy: Any) -> Any:
     """False for NaN, for infinity, and for the mark of a value with probability zero."""
     return np.abs(energy) < abs(LOG_ZERO) * 1e-6
@@ -62,7 +72,11 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
         scope = network.scope(shared, tables, chunk).fork(beliefs)
         if beliefs is None:
             start(network, scope)
-        result = sweep(network, scope, mode, closing=True)
+        best = isinstance(reader, MostProbable)
+        # Blocks that do not depend on one another need no probabilities before their best states are sought.
+        result = sweep(network, scope, "best" if best and not network.iterative else mode, closing=True)
+        if best and network.iterative:
+            sweep(network, scope, "best")
         return None, (~result.exact, read_seams(scope), result.energy, reader and reader(network, scope))
 
     return Kernel(run, ["mode"])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -151,30 +151,82 @@ def _in_segments(emission: Any, transition: Any, valid: Any | None, segments: in
     return join(alpha), join(beta), join(total)
 
 
-def logarithmic(emission: Any, transition: Any, valid: Any | None, best: bool) -> tuple[Any, Any, Any]:
-    """The recursion on logarithms, exact at any range. With `best`, Q is all on the most probable path (Viterbi).
+class Logarithmic(NamedTuple):
+    """All but `log_z` are (S, T, B). q(z_t = j | z_t-1 = i) = exp(transition[i, j] + ahead[j] - top[i]) / total[i].
 
-    Returns the posterior (S, T, B), q(next | previous) as (T, S, S, B), and each step's share of log Z, (T, B).
+    Attributes:
+        ahead: For each state of a step, the log weight of that step's emission and of all that follows.
+        top, total: For each state of the step before, the normaliser in two parts, as in a stable softmax.
+        log_z: (T, B), each step's share of log Z.
     """
-    emission = emission.swapaxes(0, 1)
-    steps, states, batch = emission.shape
-    transition = jnp.broadcast_to(
-        transition[..., None] if transition.ndim == 2 else transition, (steps, states, states, batch)
-    )
-    linked = (np.arange(steps) > 0)[:, None] & (True if valid is None else valid)
 
-    def backward(beta: Any, step: Any) -> Any:
-        conditional, earlier = normalise(jnp.where(step[2], step[1], 0) + step[0] + beta, 1, best)
-        top = earlier.max(0)
-        return earlier - top, (conditional, top)
+    posterior: Any
+    ahead: Any
+    top: Any
+    total: Any
+    log_z: Any
 
-    def forward(posterior: Any, conditional: Any) -> Any:
-        return ((posterior[:, None] * conditional).sum(0),) * 2
 
-    conditional, log_z = lax.scan(backward, jnp.zeros_like(emission[0]), (emission, transition, linked), reverse=True)[
-        1
-    ]
-    return lax.scan(forward, jnp.full_like(emission[0], 1 / states), conditional)[1].swapaxes(0, 1), conditional, log_z
+def _by_step(transition: Any) -> Callable[[Any], Any]:
+    """From a step to its transition as (next, previous, B or 1). Reducing over a leading axis vectorises."""
+    if transition.ndim == 4:
+        return lambda t: _at(transition, t, 0).swapaxes(0, 1)
+    flipped = materialised(jnp.atleast_3d(transition).swapaxes(0, 1))
+    return lambda _: flipped
+
+
+def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool) -> tuple[Any, Any, Any, Any]:
+    """`Logarithmic`'s ahead, top, total and log_z, with the steps first. With `best`, maxima replace the sums."""
+    transition_at = _by_step(transition)
+
+    def step(beta: Any, inputs: Any) -> Any:
+        t, emitted, is_valid = inputs
+        ahead = emitted + beta
+        scores = transition_at(t) + ahead[:, None]
+        top = scores.max(0)
+        total = None if best else jnp.exp(scores - top).sum(0)
+        earlier = top if total is None else top + jnp.log(total)
+        log_z = earlier.max(0)
+        beta = earlier - log_z if is_valid is None else jnp.where(is_valid, earlier - log_z, 0)
+        return beta, (ahead, None if best else top, total, log_z)
+
+    inputs = np.arange(emission.shape[1], dtype=np.int32), emission.swapaxes(0, 1), valid
+    ahead, top, total, log_z = lax.scan(step, jnp.zeros_like(emission[:, 0]), inputs, reverse=True)[1]
+    return ahead, top, total, log_z.at[0].set(normalise(ahead[0], 0, best)[1])
+
+
+def logarithmic(emission: Any, transition: Any, valid: Any | None) -> Logarithmic:
+    """The recursion on logarithms, exact at any range. It holds one step's (S, S, B) at a time."""
+    ahead, top, total, log_z = _back_on_logs(emission, transition, valid, best=False)
+    transition_at, first = _by_step(transition), normalise(ahead[0], 0, False)[0]
+
+    def step(posterior: Any, inputs: Any) -> Any:
+        t, ahead, top, total = inputs
+        following = (jnp.exp(transition_at(t) + ahead[:, None] - top) * (posterior / total)).sum(1)
+        posterior = jnp.where(t == 0, posterior, following)
+        return posterior, posterior
+
+    posterior = lax.scan(step, first, (np.arange(len(ahead), dtype=np.int32), ahead, top, total))[1]
+    return Logarithmic(*(x.swapaxes(0, 1) for x in (posterior, ahead, top, total)), log_z)
+
+
+def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any]:
+    """The most probable path, and each step's share of its log weight; both (T, B). Ties go to the lowest state.
+
+    No back-pointers are stored: the way forward works out the one that it follows, from one row of the transition.
+    """
+    ahead, _, _, log_z = _back_on_logs(emission, transition, valid, best=True)
+    transition = transition if transition.ndim == 4 else jnp.atleast_3d(transition)
+
+    def step(state: Any, inputs: Any) -> Any:
+        t, ahead = inputs
+        matrix = _at(transition, t, 0) if transition.ndim == 4 else transition
+        row = jnp.take_along_axis(matrix, state[None, None], 0, mode="promise_in_bounds")[0]
+        state = lax.argmax(jnp.where(t == 0, ahead, row + ahead), 0, np.int32)
+        return state, state
+
+    start = jnp.zeros(emission.shape[2], np.int32)
+    return lax.scan(step, start, (np.arange(len(ahead), dtype=np.int32), ahead))[1], log_z
 
 
 def normalise(log: Any, axis: int, best: bool) -> tuple[Any, Any]:

@@ -15,7 +15,6 @@ from fedecomp.graph import Variable
 from fedecomp.inference.gaussian import own_shape
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
-from fedecomp.inference.sweeps import sweep
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, is_plate, is_state, multiply, plate_dim
 
@@ -31,8 +30,6 @@ class Marginals:
     form: str
 
     def __call__(self, network: Network, scope: Scope) -> dict[str, tuple[Any, ...]]:
-        if self.form == "states":
-            sweep(network, scope, "best")
         return {name: self._read(scope, scope.graph.declared[name]) for name in self.names}
 
     def _read(self, scope: Scope, variable: Variable) -> tuple[Any, ...]:
