@@ -16,6 +16,7 @@ import numpy as np
 
 from fedecomp.errors import NumericalError
 from fedecomp.inference.batches import Batches, by_sample
+from fedecomp.inference.cancellation import cancels, in_residual_form
 from fedecomp.inference.energy import expected_log_density
 from fedecomp.inference.kernels import KEPT_MODELS, Kernel, Stack
 from fedecomp.inference.layout import WHOLE
@@ -77,7 +78,8 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
         result = sweep(network, scope, "best" if best and not network.iterative else mode, closing=True)
         if best and network.iterative:
             sweep(network, scope, "best")
-        return None, (~result.exact, read_seams(scope), result.energy, reader and reader(network, scope))
+        cancelled = cancels(network, scope)
+        return None, (cancelled, ~result.exact, read_seams(scope), result.energy, reader and reader(network, scope))
 
     return Kernel(run, ["mode"])
 
@@ -88,7 +90,9 @@ def _query(network: Network, reader: Reader | None, stack: Stack, tolerance: Any
         beliefs, strayed = None, False
         if network.iterative:
             beliefs, strayed = _converging(network)(stack, tolerance, None, *numbers, sweeps, mode=mode)[1]
-        inexact, seams, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
+        cancelled, inexact, seams, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
+        if np.asarray(cancelled).any():
+            return _query(in_residual_form(network), reader, stack, tolerance, numbers, sweeps)
         if not (np.asarray(inexact).any() or np.asarray(strayed).any()):
             break
     return seams if mode == "fast" else None, *results
@@ -209,6 +213,6 @@ def _explain_failure(
         f"The free energy of sample {samples[row]} {cause}, in the factor {factor.name!r} "
         f"({factor.distribution}){during}. "
         "Check that the values lie in that distribution's support and that its arguments are valid; "
-        "a smoothing above 0 "
-        "keeps probabilities and variances off zero."
+        "a smoothing above 0 keeps probabilities and variances off zero. "
+        "If a bound of the support is learned, give it a start beyond the data with init=."
     )
