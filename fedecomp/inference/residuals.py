@@ -247,27 +247,34 @@ class AdditiveResidual(Residual):
     def inputs(self) -> frozenset[str]:
         return super().inputs().union(self.names)
 
-    def _split(self, scope: Scope) -> tuple[Affine, dict[str, Tensor]]:
-        """The expected residual, and how far each state of each latent would move it."""
-        (form,), rows = self.forms(scope), uncentred(scope, self.rows)
-        start, moves = 0, {}
-        for name in self.names:
-            end = start + scope.graph[name].states
-            table = rows.between("%0", start, end).rename({"%0": name})
-            average = _summed([table, scope.joint([name]).astype(np.float64)], name)
-            form.constants.append(average.scale(-1))
-            start, moves[name] = end, form.whitened(add([average, table.scale(-1)]))
-        return form, moves
+    def _tables(self, scope: Scope) -> dict[str, Tensor]:
+        """What each state of each latent adds to the mean."""
+        rows, ends = uncentred(scope, self.rows), np.cumsum([scope.graph[name].states for name in self.names])
+        return {
+            name: rows.between("%0", end - scope.graph[name].states, end).rename({"%0": name})
+            for name, end in zip(self.names, ends.tolist(), strict=True)
+        }
+
+    def _average(self, scope: Scope, name: str, tensor: Tensor) -> Tensor:
+        return _summed([tensor, scope.joint([name]).astype(np.float64)], name)
+
+    def _square_less(self, scope: Scope, form: Affine, summands: Sequence[Tensor]) -> Tensor:
+        moved = form._replace(constants=[*form.constants, *(summand.scale(-1) for summand in summands)])
+        return self.per_draw(moved.mean(scope).map(jnp.square))
 
     def _square(self, scope: Scope) -> Tensor:
-        form, moves = self._split(scope)
-        variances = [_summed([move.map(jnp.square), scope.joint([name])], name) for name, move in moves.items()]
-        return add(map(self.per_draw, [form.mean(scope).map(jnp.square), *variances]))
+        (form,), averages, variances = self.forms(scope), [], []
+        for name, table in self._tables(scope).items():
+            averages.append(self._average(scope, name, table))
+            squares = form.whitened(add([table, averages[-1].scale(-1)])).map(jnp.square)
+            variances.append(self._average(scope, name, self.per_draw(squares)))
+        return add([self._square_less(scope, form, averages), *variances])
 
     def potential(self, name: str, scope: Scope) -> Tensor:
         """One latent's log potential, up to a constant."""
-        form, moves = self._split(scope)
-        square = self.per_draw(add([form.mean(scope), moves[name]]).map(jnp.square))
+        (form,), tables = self.forms(scope), self._tables(scope)
+        others = [self._average(scope, other, table) for other, table in tables.items() if other != name]
+        square = self._square_less(scope, form, [*others, tables[name]])
         tensors = [square, *(scalar(scope) for scalar in self.scalars), *scope.masks(self.factor)]
         return contract(tensors, {name, *scope.sizes}).scale(-0.5)
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from fedecomp.inference.energy import batch_ones, expected_log_density
-from fedecomp.inference.kernels import KEPT_MODELS, Kernel, parameter_jit
+from fedecomp.inference.kernels import KEPT_MODELS, Kernel, inline_jit, parameter_jit
 from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
@@ -67,7 +67,7 @@ class Maximiser:
         self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
         self.free = [name for names in self.updates for name in names]
         self.at = parameter_jit(self.plan, self._at)
-        self._fused, self._close = parameter_jit(self.plan, self._step), jax.jit(self._finish, inline=True)
+        self._fused, self._close = parameter_jit(self.plan, self._step), inline_jit(self._finish)
         self._probes: dict[Any, Callable[..., Any]] = {}
 
     def direct(self, names: Sequence[str]) -> list[Any]:
@@ -117,7 +117,7 @@ class Maximiser:
         def run(statistics: Sequence[Tensor], smoothing: Smoothing, *arguments: Any) -> Any:
             return probe(functools.partial(self.summarised, names, statistics, smoothing), *arguments)
 
-        return self._compiled(("statistics", probe), lambda: jax.jit(run, inline=True))
+        return self._compiled(("statistics", probe), lambda: inline_jit(run))
 
     def on_data(self, probe: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
         def run(chunk: Chunk, beliefs: Beliefs, before: Shared, *arguments: Any) -> Any:

@@ -17,7 +17,7 @@ from jax import lax
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from fedecomp.inference.kernels import parameter_jit
+from fedecomp.inference.kernels import inline_jit, parameter_jit
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
@@ -124,7 +124,7 @@ class RegressionUpdate:
         self.total = sum(self.graph[name].size for name in names)
         self.position = np.full(self.total + 1, self.members.size)
         self.position[self.members.ravel()] = np.arange(self.members.size)
-        self._whiten, self._finish = jax.jit(self._basis, inline=True), jax.jit(self._apply, inline=True)
+        self._whiten, self._finish = inline_jit(self._basis), inline_jit(self._apply)
 
     def _spread(self, blocks: Any) -> dict[str, Any]:
         """From (blocks, width, ...) to each parameter's own shape, followed by the other axes."""
