@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.graph import Factor
-from fedecomp.inference.expectations import COLUMN
 from fedecomp.inference.monomials import Atom, Density, Term
 from fedecomp.inference.network import Network
-from fedecomp.inference.residuals import residual_density
+from fedecomp.inference.residuals import ResidualDensity, residual_density
 from fedecomp.inference.scope import Scope
 from fedecomp.tensors import Tensor, contract, is_axis, is_plate, lift, sizes_of
 
@@ -24,12 +23,22 @@ _LARGEST = {8: 2e7, 4: 1e4}
 
 
 class ResidualNetwork(Network):
-    """A network's twin whose Gaussian densities are in residual form, with the same tables and statistics."""
+    """A network's twin whose Gaussian densities are in residual form.
+
+    It takes the same tables and gives the same statistics, which `partial_fit` goes on from. Those of a Gaussian are
+    expanded squares, so here all Gaussians with parameters are `direct`: their M-step goes back to the data.
+    """
 
     def __init__(self, expanded: Network) -> None:
         self.expanded = expanded
         super().__init__(expanded.plan, expanded.missing, expanded.dtype)
-        self.terms = expanded.terms
+        self.terms, self.counted = expanded.terms, expanded.counted
+        self.direct = [
+            density
+            for factor, density in self.densities.items()
+            if density in expanded.direct
+            or (isinstance(density, ResidualDensity) and self._reads_shared(factor.parents))
+        ]
 
     def density(self, factor: Factor, additive: bool = False) -> Density:
         density = self.expanded.densities[factor]
@@ -53,8 +62,9 @@ def _peak(scope: Scope, tensor: Tensor) -> Tensor:
 
 
 def _reads_data(factor: Factor, atom: Atom) -> bool:
-    is_precision = COLUMN in atom.axes and not set(atom.axes).isdisjoint(factor.variable.dims[len(factor.batch_dims) :])
-    return factor.variable.is_data and atom.inputs == {factor.variable.name} and not is_precision
+    """Whether it holds the observed value. What a vector's pattern of gaps gives has no event axis, or two."""
+    event_axes = set(atom.axes).difference(factor.batch_dims)
+    return factor.variable.is_data and atom.inputs == {factor.variable.name} and len(event_axes) == factor.event_dims
 
 
 def _needs_bound(term: Term) -> bool:

@@ -155,19 +155,21 @@ class LeastSquares(Levels):
 
         return Rows(*map(fold, rows))
 
-    def _rows(self, residual: Residual, form: Affine, names: Collection[str], anchors: dict[Level, Tensor]) -> Any:
+    def _rows(
+        self, residual: Residual, form: Affine, names: Collection[str], anchors: dict[Level, Tensor]
+    ) -> tuple[Level, Rows]:
         """The innermost level of these latents, and the form's rows there, for the distance from the anchors."""
         scope, factor = self.scope, residual.factor
         level = max((self.graph[name].plates for name in names), key=len)
         width, columns, means = self._parents(level) + self.sizes[level], [], {}
         for name in names:
-            slope = form.whitened(form.slopes[name]).rename({"%0": "%1"})
+            slope = form.weighting.whitened(form.slopes[name]).rename({"%0": "%1"})
             if is_lagged(name):
                 slope = multiply([slope, *scope.valid(factor.variable.time)])
             columns.append(placed(slope, "%1", self._column(name, level), width))
             means[name] = Mean(scope.step(name, self.cut(anchors[self.graph[name].plates], current(name))))
-        rows = Rows(add(columns), form.mean(scope, means).scale(-1))
-        scalars = [uncentred(scope, scalar) for scalar in residual.scalars]
+        rows = Rows(add(columns), form.weighting.whitened(form.mean(scope, means)).scale(-1))
+        scalars = [uncentred(scope, scalar) for scalar in residual.whitening.scalars]
         states = [dim for dim in sizes_of([*rows, *scalars]) if is_state(dim) and dim not in self.given]
         weights = [*scalars, *scope.masks(factor), *scope.outside(factor.variable.plates, level), *batch_ones(factor)]
         rows = self._folded(rows, [*weights, scope.joint(states)], level)

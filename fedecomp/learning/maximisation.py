@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedecomp.inference.cancellation import in_residual_form
 from fedecomp.inference.energy import batch_ones, expected_log_density
 from fedecomp.inference.kernels import KEPT_MODELS, Kernel, inline_jit, parameter_jit
 from fedecomp.inference.network import Network, Tables
@@ -62,13 +63,18 @@ class Maximiser:
     """The rules for the parameters that are not `fixed`. `far` says that some regressor lies far from zero."""
 
     def __init__(self, network: Network, fixed: Collection[str], far: bool) -> None:
-        self.network, self.plan = network, network.plan
+        self.network, self.plan, self.fixed = network, network.plan, frozenset(fixed)
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
         self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
         self.free = [name for names in self.updates for name in names]
         self.at = parameter_jit(self.plan, self._at)
         self._fused, self._close = parameter_jit(self.plan, self._step), inline_jit(self._finish)
         self._probes: dict[Any, Callable[..., Any]] = {}
+
+    @functools.cached_property
+    def in_residual_form(self) -> Maximiser:
+        """The same rules, for after an E-step whose expanded squares cancelled."""
+        return Maximiser(in_residual_form(self.network), self.fixed, far=True)
 
     def direct(self, names: Sequence[str]) -> list[Any]:
         return [density for density in self.network.touching(names) if density in self.network.direct]
@@ -99,11 +105,11 @@ class Maximiser:
         self, names: Sequence[str], statistics: Sequence[Tensor], smoothing: Smoothing, shared: Shared
     ) -> Any:
         """The part of E[log P] that involves these parameters and needs no data."""
-        scope = Scope(self.plan, shared)
+        scope, direct = Scope(self.plan, shared), {density.factor for density in self.network.direct}
         pairs = [
-            pair
-            for pair in zip(self.network.counted, statistics, strict=True)
-            if pair[0].table_inputs.intersection(names)
+            (term, total)
+            for term, total in zip(self.network.counted, statistics, strict=True)
+            if term.table_inputs.intersection(names) and term.factor not in direct
         ]
         products = ((term.table(scope).array(total.dims) * total.data).sum() for term, total in pairs)
         return sum(products) + self._priors(names, smoothing, shared)

@@ -128,6 +128,18 @@ def _coefficient(scope: Scope, link: Link, variable: Variable, mean: Any, varian
     )
 
 
+def _preimage(scope: Scope, link: Link, variable: Variable, target: Any) -> Any:
+    """By least squares, the value at which an affine link of this variable alone gives `target`."""
+
+    def misfit(x: Any) -> Any:
+        own = [f"%{axis}" for axis in range(target.ndim)]
+        replace = {variable.name: Tensor(x.reshape(variable.shape), variable.dims)}
+        return scope.evaluate(link, own, (), lambda run: run() - target, replace=replace).data.ravel()
+
+    zero = np.zeros(variable.size)
+    return -jnp.linalg.lstsq(jax.jacfwd(misfit)(zero), misfit(zero))[0].reshape(variable.shape)
+
+
 def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str, Any]) -> None:
     """Put the variables of a location on its scale. A latent that a parameter multiplies keeps the scale 1."""
     graph, unknowns = scope.graph, _unknowns(scope.graph, link)
@@ -144,7 +156,10 @@ def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str,
             found[name] = _pull(scope, link, variable, [mean, variance])
         elif variable.shared or not any(other.shared and interacts(link, name, other.name) for other, _ in unknowns):
             centre, spread = _coefficient(scope, link, variable, mean, variance, found)
-            found[name] = centre * (variable is offset), spread
+            centre = centre * (variable is offset)
+            if not variable.shared and form.affine and link.inputs == {name}:
+                centre = _preimage(scope, link, variable, mean)
+            found[name] = centre, spread
 
 
 def _match(scope: Scope, link: Link, target: Any, is_matrix: bool, found: dict[str, Any]) -> None:
