@@ -115,7 +115,9 @@ def test_cells_that_are_lists(table):
 
 def test_a_list_of_tables(table):
     X = [table({"a": [1, 2], "b": [3.5, 4.5]}), table({"b": [7.5, 8.5], "a": [5, 6]})]
-    np.testing.assert_array_equal(cells(encode(X, "time f", "time"))[1], [[5, 6], [7.5, 8.5]])
+    X += [table({"b": [0.5, None], "a": [9, 0]}), table({"b": [0.5, 1.5], "a": [None, 1]})]
+    expected = [[[1, 3.5], [2, 4.5]], [[5, 7.5], [6, 8.5]], [[9, 0.5], [0, np.nan]], [[np.nan, 0.5], [1, 1.5]]]
+    np.testing.assert_array_equal(cells(encode(X, "time f", "time")).swapaxes(1, 2), expected)
 
 
 def test_row_labels_and_repeated_names():

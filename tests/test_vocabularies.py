@@ -233,7 +233,8 @@ def test_the_free_energy_of_games_between_names():
     skill = dict(zip(PLAYERS, [0.3, -1.0, 2.0, 0.7], strict=True))
     margins = np.array([skill[a] - skill[b] for a, b in zip(GAMES["a"], GAMES["b"], strict=True)])
     fit = duel(difference).fit(GAMES, init={"skill": list(skill.values())}, max_iter=0)
-    np.testing.assert_allclose(fit.free_energy(GAMES), -log_expit(margins * [1, -1, 1, 1]))
+    for fitted in (fit, duel(difference).with_params(fit.params)):
+        np.testing.assert_allclose(fitted.free_energy(GAMES), -log_expit(margins * [1, -1, 1, 1]))
 
 
 def test_observed_inputs_share_their_labels():

@@ -2,6 +2,7 @@
 
 A `Source` wraps the user's `X` and answers questions about it while a model is traced. `Source.settle` records what
 a fit expects of each input as an `Input`, and `Source.encode` checks data against those and gives a `Dataset`.
+Only `tables` knows pandas, polars and pyarrow, through narwhals.
 """
 
 from fedecomp.data.categories import Categories, Seen

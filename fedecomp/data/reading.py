@@ -29,6 +29,7 @@ class Reader:
         self.expected = None if labels is None else frozenset(labels)
         self.columns: tuple[str, ...] | None = None
         self.order: dict | None = None
+        self._last_table: Table | None = None
 
     def read(self, value: Any) -> Store:
         """`value` has the samples along its first axis."""
@@ -117,6 +118,9 @@ class Reader:
     def _array(self, value: Any, row: int | None) -> np.ndarray:
         if isinstance(value, np.ma.MaskedArray):
             return value
+        # Wrapping each of many small tables would take longer than reading it.
+        if self._last_table and (numbers := self._last_table.numbers_like(value)) is not None:
+            return self._arranged(numbers, self._last_table.names)
         if (column := as_column(value)) is not None:
             self._note_categories(categories_of(column))
             value = cells_of(column)
@@ -142,14 +146,17 @@ class Reader:
             self.order = (self.order or {}) | dict.fromkeys(categories)
 
     def _from_table(self, table: Table) -> np.ndarray:
-        """The table's cells, with the columns in the wanted order, or else in that of the first table read."""
         if not table.names:
             raise DataError(f"The table for input {self.name!r} has no columns.")
         cells, categories = table.cells()
         self._note_categories(categories)
+        self._last_table = table
+        return self._arranged(cells, table.names)
+
+    def _arranged(self, cells: np.ndarray, names: tuple[str, ...]) -> np.ndarray:
+        """A table's cells with the columns in the wanted order, or else in that of the first table read."""
         if not self.rank:
             return cells
-        names = table.names
         wanted = self.columns = self.columns or self.wanted or names
         if names == wanted:
             return cells

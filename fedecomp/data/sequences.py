@@ -24,7 +24,7 @@ def is_the_input(table: Table, name: str, varies: Callable[[], bool]) -> bool:
     Args:
         varies: Tells whether that axis is a plate whose length is free, as a sequence's is.
     """
-    if table.is_numeric():
+    if table.is_numeric:
         return True
     if name in table.names and holds_numbers(table.column(name)):
         return not varies()

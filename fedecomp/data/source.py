@@ -78,7 +78,7 @@ class Source:
         named = spec.name in table.names
         if spec.columns is not None and (spec.name in spec.columns or not named):
             self._keys = None
-        elif named and spec.shape not in ((), (len(table.names),)) and not table.is_numeric():
+        elif named and spec.shape not in ((), (len(table.names),)) and not table.is_numeric:
             self._keys = {name: name for name in table.names}
 
     @property

@@ -194,7 +194,7 @@ class Stack(Store):
         return self
 
     def trimmed(self, lengths: Sequence[Length]) -> Store:
-        return Padded(**vars(self) | {"lengths": tuple(lengths)})
+        return replace(Padded(**vars(self)), lengths=tuple(lengths))
 
     def stored(self) -> Length:
         return np.diff(self.array.starts) if isinstance(self.array, Compressed) else self.cells()

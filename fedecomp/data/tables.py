@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -38,19 +38,41 @@ class Table:
     def columns(self) -> list[nw.Series]:
         return [self.frame.get_column(key) for key in self.keys]
 
+    @cached_property
     def is_numeric(self) -> bool:
         """Whether every column holds numbers or booleans."""
         return all(map(_is_number, set(self.frame.schema.values())))
 
+    @cached_property
+    def _layout(self) -> tuple | None:
+        return _layout(self.frame.to_native())
+
+    def numbers_like(self, native: Any) -> np.ndarray | None:
+        """The cells of a table with the numeric columns of this one, or None. They convert all at once."""
+        if not self.is_numeric or self._layout is None or _layout(native) != self._layout:
+            return None
+        return self._numbers(native)
+
+    def _numbers(self, native: Any) -> np.ndarray | None:
+        if not self.frame.implementation.is_pandas_like():
+            array = np.asarray(native)
+        elif self._is_one_array:
+            array = native.to_numpy()
+        else:
+            array = native.to_numpy(float, na_value=np.nan)
+        # Booleans with nulls come as objects.
+        return array if array.dtype.kind in "biuf" else None
+
+    @cached_property
+    def _is_one_array(self) -> bool:
+        """Whether pandas holds all columns in one type of NumPy's."""
+        dtypes = set(self.frame.to_native().dtypes)
+        return len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype)
+
     def cells(self) -> tuple[np.ndarray, list | None]:
         """(rows, columns), as a view where possible; and the categories, if all columns state theirs."""
-        dtypes = set(self.frame.schema.values())
-        if all(map(_is_number, dtypes)):
-            # The whole table converts at once, unless a column has a missing value that is not NaN.
-            with suppress(TypeError, ValueError):
-                array = np.asarray(self.frame.to_native(), None if len(dtypes) == 1 else float)
-                if array.dtype.kind in "biuf":
-                    return array, None
+        if self.is_numeric and (array := self._numbers(self.frame.to_native())) is not None:
+            return array, None
         columns = self.columns()
         arrays = [cells_of(column) for column in columns]
         for name, array in zip(self.names, arrays, strict=True):
@@ -109,6 +131,14 @@ def _wrap(value: Any) -> Any:
             "X.collect(); if they do not fit in memory, pass them in pieces with fd.batches."
         )
     return wrapped
+
+
+def _layout(native: Any) -> tuple | None:
+    """A table's class, names and types, where its library tells them quickly."""
+    dtypes = getattr(native, "dtypes", None)
+    if dtypes is None or len(getattr(native, "shape", ())) != 2:
+        return None
+    return type(native), list(native.columns), list(dtypes)
 
 
 def _renamed(native: Any, names: list[str]) -> Any:

@@ -90,7 +90,7 @@ class Values:
             gaps |= self._check_codes(rows, numbers, low, high)
         self.low, self.high = min(self.low, low), max(self.high, high)
         absent = self._absent(numbers) if gaps else None
-        self._known += numbers.size - (0 if absent is None else np.count_nonzero(absent))
+        self._known += numbers.size - (0 if absent is None else int(np.count_nonzero(absent)))
         if absent is not None and self.missing < 2:
             cells = absent.reshape(len(absent), -1)
             self.missing = 2 if (cells != cells[:, :1]).any() else 1
