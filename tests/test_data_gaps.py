@@ -99,3 +99,10 @@ def test_length_counts_observations_and_not_covariates(size):
     np.testing.assert_allclose(fit.free_energy(X), [np.log(2 * np.pi) + 1, 0])
     with pytest.raises(DataError, match=r"'u' holds nan in sample 0 \(time 1\)"):
         fit.lengths(X | {"u": X["x"]})
+
+
+def test_a_result_for_each_step_needs_a_covariate_at_each():
+    fit, X = regression().with_params({"slope": 2.0}), {"x": [[1, np.nan]], "u": [[1, np.nan]]}
+    assert fit.lengths(X).tolist() == [1]
+    with pytest.raises(DataError, match="without its padding"):
+        fit.decompose(X, "total", keep=["time"])

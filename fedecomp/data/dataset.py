@@ -11,6 +11,7 @@ from fedecomp.data.bags import Bags
 from fedecomp.data.inputs import Block
 from fedecomp.data.stores import Length, Rows, pick
 from fedecomp.data.values import Values
+from fedecomp.errors import DataError
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,13 @@ class Dataset:
         """All samples, with every step that was passed along `plates`, or along every plate."""
         if self._padded is None:
             return self
-        return self._padded.trimmed(() if plates is None else set(self._trimmed).difference(plates))
+        try:
+            return self._padded.trimmed(() if plates is None else set(self._trimmed).difference(plates))
+        except DataError as error:
+            raise DataError(
+                f"{error} This result covers every step that is passed, so pass padded sequences as a list, each "
+                "without its padding."
+            ) from None
 
     @property
     def passed_lengths(self) -> dict[str, np.ndarray]:
