@@ -20,9 +20,8 @@ from fedecomp.api.schema import Schema
 from fedecomp.data import Input
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import KEY, Graph, Variable, is_lagged, lagged, trace
-from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
+from fedecomp.inference.kernels import KEPT_MODELS, inline_jit
 from fedecomp.inference.links import evaluate
-from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Values = dict[str, Tensor]
@@ -103,9 +102,8 @@ def _forward(
 
 @dataclass(frozen=True)
 class _Program:
-    """A graph that was traced for sampling. It is equal to any other that draws the same, under the same plan."""
+    """A graph that was traced for sampling. It is equal to any other that draws the same."""
 
-    plan: Plan
     digest: str
     graph: Graph = field(compare=False)
 
@@ -119,13 +117,13 @@ def _sampler(program: _Program, names: tuple[str, ...], sizes: tuple[tuple[str, 
     def run(values: Values, seed: Any) -> Values:
         return _forward(graph, variables, values, jax.random.key(seed), dict(sizes), {})
 
-    return parameter_jit(program.plan, run)
+    return inline_jit(run)
 
 
 def _for_user(schema: Schema, inputs: Sequence[Input], variable: Variable, tensor: Tensor) -> np.ndarray:
     """In the form that `fit` takes: the data's order of axes, labels for codes, and counts for a bag."""
     dims = [plate_dim(axis) if axis in variable.plates else "#" + axis for axis in axes_of(schema, variable).names]
-    array = np.array(tensor.array([SAMPLE, *dims]))
+    array = np.transpose(tensor.data, [tensor.dims.index(dim) for dim in (SAMPLE, *dims)]).copy()
     if variable.counts:
         bags = np.arange(math.prod(array.shape[:-1])).reshape(*array.shape[:-1], 1) * variable.states
         return np.bincount((bags + array).ravel(), minlength=bags.size * variable.states).reshape(*array.shape[:-1], -1)
@@ -175,11 +173,7 @@ def draw_samples(
     values |= {dim: Tensor(np.arange(n), (dim,)) for dim, n in dims.items()}
     for name, tensor in held.values.items():
         values |= _with_copies(local[name], tensor)
-    sampler = _sampler(_Program(schema.plan, graph.digest, graph), drawn, (*dims.items(), (SAMPLE, count)))
+    sampler = _sampler(_Program(graph.digest, graph), drawn, (*dims.items(), (SAMPLE, count)))
     values |= jax.device_get(sampler(values, rng.integers(2**63)))
     inputs = (*held.inputs, *schema.inputs)
     return {name: _for_user(schema, inputs, variable, values[name]) for name, variable in local.items()}
-
-
-def sample(bound: Bound, count: int, sizes: Mapping[str, int], source: Any, rng: np.random.Generator) -> Any:
-    return draw_samples(bound, count, sizes, None if source is None else source._X, rng)

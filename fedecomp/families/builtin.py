@@ -123,6 +123,11 @@ def _multivariate(name: str, exponent: float) -> Family:
 COUNTS_BY_LOGITS = {
     dist.BinomialLogits: _binomial(dist.BinomialLogits, "logits", LOG_SIGMOID, LOG_SIGMOID_NEGATED),
     dist.MultinomialLogits: _multinomial(dist.MultinomialLogits, "logits", LOG_SOFTMAX),
+    dist.GeometricLogits: Family(
+        dist.GeometricLogits,
+        {"logits": 0},
+        [(1, {"logits": LOG_SIGMOID}), (1, {"logits": LOG_SIGMOID_NEGATED, VALUE: IDENTITY})],
+    ),
 }
 # Any distribution over states, as the log density of each. It is not normalised: a masked one does not sum to 1.
 LISTED = Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log density", _finite)})])

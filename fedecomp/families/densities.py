@@ -10,7 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.distributions import constraints
 
-from fedecomp.families.builtin import COUNTS_BY_LOGITS
+from fedecomp.families.builtin import COUNTS_BY_LOGITS, LOG_SIGMOID, LOG_SIGMOID_NEGATED
 from fedecomp.families.family import VALUE, Family, find_family
 from fedecomp.tensors import LOG_ZERO
 
@@ -43,18 +43,27 @@ def log_density(distribution: Any, value: Any) -> Any:
     return jnp.where(result < LOG_ZERO / 2, -jnp.inf, result)
 
 
-def _guarded(part: Any) -> Any:
-    """A distribution, or a list of them, with a safe `log_prob`. Anything else is left as it is."""
-    if type(part) in (list, tuple):
-        return type(part)(map(_guarded, part))
-    if not isinstance(part, dist.Distribution):
-        return part
-    plain = copy.copy(part)
-    if type(part) is dist.TransformedDistribution and len(part.transforms) > 1:
+def with_parts(distribution: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy in which `change` has replaced each distribution that this one holds, alone or in a list."""
+
+    def changed(attribute: Any) -> Any:
+        if type(attribute) in (list, tuple):
+            return type(attribute)(map(changed, attribute))
+        return change(attribute) if isinstance(attribute, dist.Distribution) else attribute
+
+    result = copy.copy(distribution)
+    vars(result).update({name: changed(attribute) for name, attribute in vars(distribution).items()})
+    return result
+
+
+def _guarded(distribution: Any) -> Any:
+    """A copy with a safe `log_prob`."""
+    if type(distribution) is dist.TransformedDistribution and len(distribution.transforms) > 1:
         # One transform at a time, so that each one's range is checked before it is inverted.
-        plain.base_dist = dist.TransformedDistribution(part.base_dist, part.transforms[:-1])
-        plain.transforms = part.transforms[-1:]
-    vars(plain).update({name: _guarded(attribute) for name, attribute in vars(plain).items()})
+        inner = dist.TransformedDistribution(distribution.base_dist, distribution.transforms[:-1])
+        distribution = copy.copy(distribution)
+        distribution.base_dist, distribution.transforms = inner, distribution.transforms[-1:]
+    plain = with_parts(distribution, _guarded)
     plain._validate_args = False
     guarded = copy.copy(plain)
     vars(guarded)["log_prob"] = functools.partial(_log_prob, plain)
@@ -62,6 +71,8 @@ def _guarded(part: Any) -> Any:
 
 
 def _log_prob(distribution: Any, value: Any) -> Any:
+    if type(distribution) is dist.discrete.ZeroInflatedLogits:
+        return _floored(_zero_inflated(distribution.gate_logits, distribution.base_dist.log_prob(value), value))
     support, event_shape = distribution.support, tuple(distribution.event_shape)
     # A wrapper leaves the support to its parts. A support with other event axes is not that of the whole value.
     unchecked = support is None or support is constraints.real or constraints.is_dependent(support)
@@ -73,6 +84,12 @@ def _log_prob(distribution: Any, value: Any) -> Any:
         return _floored(jnp.where(inside, _polynomial(*found, value.astype(float), bool(event_shape)), LOG_ZERO))
     result = distribution.log_prob(_moved_inside(support, value, inside, event_shape))
     return _floored(jnp.where(inside, result, LOG_ZERO))
+
+
+def _zero_inflated(logits: Any, log_base: Any, value: Any) -> Any:
+    """log(gate [value = 0] + (1 - gate) base). NumPyro's form subtracts the logits, which may be infinite."""
+    rest = LOG_SIGMOID_NEGATED.apply(logits) + log_base
+    return jnp.where(value == 0, jnp.logaddexp(LOG_SIGMOID.apply(logits), rest), rest)
 
 
 def _floored(log: Any) -> Any:

@@ -150,16 +150,3 @@ def read(variable: Variable, step: str, base: Any, value: Any) -> list[Reading]:
         )
         for copy in variable.copies()
     ]
-
-
-def draw(base: Any, batch: tuple[int, ...], key: Any) -> Any:
-    """One value with these batch axes. NumPyro cannot draw counts whose total is a variable."""
-    if base.event_shape and isinstance(getattr(base, "total_count", None), jax.core.Tracer):
-        if isinstance(base, dist.DirichletMultinomial):
-            key, other = jax.random.split(key)
-            probabilities = dist.Dirichlet(base.concentration).expand(batch).sample(other)
-        else:
-            probabilities = base.probs
-        probabilities = jnp.broadcast_to(probabilities, (*batch, *base.event_shape)).astype(jnp.float64)
-        return jax.random.multinomial(key, jnp.broadcast_to(base.total_count, batch), probabilities)
-    return base.expand(batch).sample(key)

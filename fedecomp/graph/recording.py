@@ -15,7 +15,8 @@ from jax.extend.core import get_opaque_trace_state
 from numpyro.distributions import constraints
 
 from fedecomp.errors import DeclarationError, LimitError
-from fedecomp.graph.distributions import Reading, count_states, draw, plain_support, read, unwrap, value_support
+from fedecomp.families.draws import draw
+from fedecomp.graph.distributions import Reading, count_states, plain_support, read, unwrap, value_support
 from fedecomp.graph.structure import Variable, is_lagged, lagged
 from fedecomp.language import Declaration
 from fedecomp.tensors import plate_dim

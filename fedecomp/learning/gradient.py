@@ -12,6 +12,7 @@ import optax
 from numpyro.distributions import constraints
 
 from fedecomp.graph import Graph
+from fedecomp.inference.kernels import inline_jit
 from fedecomp.inference.state import Shared
 from fedecomp.learning.coordinates import free_shape, moved
 from fedecomp.learning.updates import Energy, Objective, Updated, with_values
@@ -42,7 +43,7 @@ class GradientUpdate:
         self.shapes = [free_shape(variable) for variable in self.variables]
         self.ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
         self.resolution = 10 * np.finfo(dtype).eps
-        self._turn, self._move = jax.jit(self._advance, inline=True), jax.jit(self._at, inline=True)
+        self._turn, self._move = inline_jit(self._advance), inline_jit(self._at)
 
     def _at(self, shared: Shared, position: Any) -> Shared:
         values = {}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from fedecomp.inference.kernels import inline_jit
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
@@ -44,7 +45,7 @@ class ConjugateUpdate:
 
     def __init__(self, plan: Plan, name: str, posterior: bool) -> None:
         self.plan, self.name, self.posterior, self.conjugate = plan, name, posterior, plan.conjugates[name]
-        self._finish = jax.jit(self._apply, inline=True)
+        self._finish = inline_jit(self._apply)
 
     def _probe(self, energy: Energy, shared: Shared) -> Any:
         scope = Scope(self.plan, shared)
