@@ -21,6 +21,7 @@ class Reading(NamedTuple):
     free_energy: float
     terms: np.ndarray
     q: Q
+    lengths: dict[str, int]  # Of the plates that Q covers. Steps after the last observation may be cut off.
     is_exact: bool  # The engine takes its Q for the posterior itself.
 
 
@@ -196,7 +197,8 @@ def read(fitted, X, granularity="state"):
             for row, sample in enumerate(samples):
                 terms, conditionals, exact = jax.tree.map(lambda x, row=row: x[row], results)
                 lengths = {plate: size or data.lengths[plate][sample] for plate, size in graph.plates.items()}
-                readings[sample] = Reading(energies[row], terms, _unrolled(graph, conditionals, lengths), bool(exact))
+                q = _unrolled(graph, conditionals, lengths)
+                readings[sample] = Reading(energies[row], terms, q, lengths, bool(exact))
 
         ask([bound], data, _Reader(features_for(bound.schema.plan, granularity, (), {})[0]), receive, None)
     return [readings[sample] for sample in range(len(data))]

@@ -18,7 +18,7 @@ import numpy as np
 from checks import assert_sums_to
 from judge import Judge
 from random_links import pick
-from random_programs import random_program
+from random_programs import USUAL_SIZE, random_program
 from sklearn.exceptions import ConvergenceWarning
 
 import fedecomp as fd
@@ -64,7 +64,7 @@ def honest_fit(model, X, steps, **options):
 
 
 def may_be_refused(judge, q):
-    """Whether Q has a block that the manual allows to be refused: one with real latents, or with plates that cross."""
+    """Whether the manual may refuse a block of Q: one with real latents, or with plates that do not nest in order."""
     for block in q.blocks if q is not None else ():
         variables = [judge.variables[name] for name in block.names]
         deepest = max((variable.plates for variable in variables), key=len)
@@ -102,10 +102,11 @@ def check_q(judge, fitted, X, granularity, evidence):
     """Read Q, and hold F against the judge's F of that Q. Returns F, and whether the engine takes Q to be exact."""
     readings = engine_q.read(fitted, X, granularity)
     for sample, reading, least in zip(X, readings, evidence, strict=True):
-        joint = judge.joint(fitted.params, sample, reading.q.points)
+        joint = judge.joint(fitted.params, judge.cut(sample, reading.lengths), reading.q.points)
         assert_close(reading.free_energy, joint.free_energy(reading.q), "F is not the judge's F of that Q")
         assert_close(reading.terms.sum(), reading.free_energy, "the terms do not sum to F")
         if not reading.q.points:
+            assert_close(joint.evidence(), least, "cutting off the padding changes -log p")
             assert_at_least(reading.free_energy, least, "F is below -log p")
     return np.array([reading.free_energy for reading in readings]), readings[0].is_exact
 
@@ -177,14 +178,14 @@ def check_hostile(model, draw, X, qs, kind, seed):
     assert_sums_to(fitted.decompose(unseen, "state"), fitted.free_energy(unseen))
 
 
-def script(seed):
-    return f"{random_program(seed)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, seed={seed}))\n"
+def script(seed, size=USUAL_SIZE):
+    return f"{random_program(seed, size)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, seed={seed}))\n"
 
 
-def check_seed(seed, hostile=0):
+def check_seed(seed, hostile=0, size=USUAL_SIZE):
     """Check the program of one seed, also on that many kinds of hostile data. Returns the kind of its Q."""
     program = {"__name__": f"seed{seed}"}
-    exec(compile(random_program(seed), f"seed {seed}", "exec"), program)
+    exec(compile(random_program(seed, size), f"seed {seed}", "exec"), program)
     kind = check(*(program[name] for name in ("model", "params", "X", "qs")), seed)
     for name in np.roll(list(HOSTILE), -seed)[:hostile]:
         try:
@@ -201,17 +202,20 @@ def main():
     parser.add_argument("--start", type=int, default=0, help="the seed of the first")
     parser.add_argument("--seeds", type=int, nargs="+", help="these seeds instead")
     parser.add_argument("--hostile", type=int, default=0, help="kinds of hostile data for each program, up to 8")
+    parser.add_argument(
+        "--size", type=float, default=USUAL_SIZE, help="with 50, programs are larger and take twice as long"
+    )
     parser.add_argument("--show", type=int, metavar="SEED", help="only print this program")
     options = parser.parse_args()
     if options.show is not None:
-        print(script(options.show))
+        print(script(options.show, options.size))
         return 0
     seeds = options.seeds or range(options.start, options.start + options.models)
     kinds, failed, begin = collections.Counter(), [], time.process_time()
     for seed in seeds:
         started = time.process_time()
         try:
-            kinds[kind := check_seed(seed, options.hostile)] += 1
+            kinds[kind := check_seed(seed, options.hostile, options.size)] += 1
             print(f"seed {seed}: ok, {kind}, {time.process_time() - started:.1f} s", flush=True)
         except Exception as error:
             failed.append(seed)
@@ -220,7 +224,7 @@ def main():
                 f"seed {seed}: FAILED, {type(error).__name__}: {str(error)[:400]} (in {calls})",
                 *getattr(error, "__notes__", ()),
             )
-            print(script(seed), flush=True)
+            print(script(seed, options.size), flush=True)
     mean = (time.process_time() - begin) / len(seeds)
     print(f"{len(failed)} of {len(seeds)} programs failed: {failed}. Passed: {dict(kinds)}. {mean:.1f} s of CPU each.")
     return int(bool(failed))

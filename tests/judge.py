@@ -227,6 +227,11 @@ class Judge:
             return 1 + int(max(np.nanmax(sample[name], initial=1) for sample in self.samples))
         return self.length(name, self.samples[0])
 
+    def cut(self, sample, lengths):
+        """A sample with its plates cut to these lengths."""
+        ends = {name: tuple(slice(lengths.get(axis)) for axis in self.axes(name)) for name in sample}
+        return {name: np.asarray(values)[ends[name]] for name, values in sample.items()}
+
     def has_children(self, name):
         return any(
             ("last", name) in keys or (("now", name) in keys and child != name)

@@ -51,6 +51,7 @@ ROLES = {
 }
 # What one sample may hold, for the judge to stay quick.
 MAX_CONFIGURATIONS, MAX_REAL_SITES = 2**11, 16
+USUAL_SIZE = 7  # See `_Writer.size`.
 HEADER = """\
 import jax.numpy as jnp
 import numpy as np
@@ -100,8 +101,8 @@ def with_zeros(rng, table):
 
 
 class _Writer:
-    def __init__(self, seed):
-        self.seed, self.rng = seed, np.random.default_rng(seed)
+    def __init__(self, seed, rng):
+        self.seed, self.rng = seed, rng
         self.links, self.layout = Links(self.rng), pick(self.rng, LAYOUTS)
         self.chance, self.plates = self.links.chance, sorted({plate for group in self.layout for plate in group})
         self.nodes = self.draw_nodes()
@@ -111,6 +112,8 @@ class _Writer:
         self.ragged = [plate for plate in self.plates if any(plate in node.plates for node in self.inputs)]
         self.gaps = pick(self.rng, {0: 3, 0.25: 2})
         self.hidden = [node for node in self.nodes if node.role == "latent" or self.is_hidden_where_missing(node)]
+        self.lengths = self.draw_lengths()
+        self.kind = pick(self.rng, {"automatic": 3, "exact": 2, "factorised": 2, "blocks": 2, "point": 1})
 
     def draw_nodes(self):
         """One to three latents, one or two observations and up to two givens. The last group has an observation."""
@@ -275,10 +278,20 @@ class _Writer:
         groups = ([node for node in rest if place[node] == i] for i in (1, 2))
         return f"fd.mean_field({', '.join(blocks + [self.block(group) for group in groups if group])})"
 
+    def size(self):
+        """Roughly in proportion to the time that compiling takes."""
+        total = 0
+        for node in (node for node in self.nodes if node.role != "given"):
+            text = self.statements[node.name]
+            is_latent = node.role == "latent"
+            each = math.prod(node.shape) if is_latent and node.states else 2 if is_latent and not node.states else 1
+            total += each * (1 + ("then=" in text)) * (1 + len(node.plates) / 2) + text.count("Multivariate")
+            total += text.count("slope")
+        return total * (1 if self.kind in ("automatic", "exact") else 1.5)
+
     def source(self):
-        longest, lengths = self.draw_lengths()
-        first = pick(self.rng, {"automatic": 3, "exact": 2, "factorised": 2, "blocks": 2, "point": 1})
-        kinds = [first] if first in ("automatic", "factorised") else [first, "blocks", "automatic"]
+        longest, lengths = self.lengths
+        kinds = [self.kind] if self.kind in ("automatic", "factorised") else [self.kind, "blocks", "automatic"]
         parts = [
             [f"# Seed {self.seed}", HEADER, f"rng = np.random.default_rng({self.seed})", *self.write_params()],
             self.write_model(longest),
@@ -292,6 +305,10 @@ class _Writer:
         return "\n\n\n".join("\n".join(lines) for lines in parts) + "\n"
 
 
-def random_program(seed):
-    """The source of one program."""
-    return _Writer(seed).source()
+def random_program(seed, size=USUAL_SIZE):
+    """The source of one program. Those above `size` are slow to compile, so the larger, the less often they are kept."""
+    rng, lot = np.random.default_rng(seed), np.random.default_rng([seed, 2])
+    while True:
+        writer = _Writer(seed, rng)
+        if lot.random() < (size / writer.size()) ** 3:
+            return writer.source()
