@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from checks import GRANULARITIES, assert_terms, covariances, simplex, splits
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.distributions import Bernoulli, Categorical
 from oracles import Enumeration, add_normal, enumerate_hmm, log_marginal
 
 import fedecomp as fd
@@ -162,3 +163,19 @@ def test_pooling_two_ragged_axes():
     assert_terms(terms, oracles, runs)
     assert len(terms.columns) == 3 * 3 * 2 * 3
     assert [posterior.shape for posterior in fitted.posterior(X)["z"]] == [(*x.shape[:2], 3) for x in X]
+
+
+@fd.model(data={"x": "item"})
+def items_with_a_covariate():
+    z = fd.latent("z", Categorical(np.array([0.3, 0.7])))
+    fd.observe("x", Bernoulli(logits=fd.param("level", (2, 3))[z] + fd.given("age")))
+
+
+def test_a_discrete_vector_is_split_by_the_value_of_each_item():
+    rng = np.random.default_rng(0)
+    level, age, x = rng.normal(size=(2, 3)), rng.normal(size=4), rng.integers(2, size=(4, 3))
+    cost = np.logaddexp(0, (1 - 2 * x[:, None]) * (level + age[:, None, None]))
+    joint = np.exp(-cost.sum(-1)) * [0.3, 0.7]
+    expected = np.einsum("nz,nzi,niv->nzv", joint / joint.sum(1, keepdims=True), cost, np.eye(2)[x])
+    terms = items_with_a_covariate().with_params({"level": level}).decompose({"x": x, "age": age}, "configuration")
+    assert_allclose(terms.values[:, -4:], expected.reshape(4, 4), rtol=1e-10)

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedecomp.graph import is_lagged
 from fedecomp.inference.discrete import log_of
-from fedecomp.inference.energy import expected_log_density, expected_log_q
+from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.tensors import SAMPLE, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
@@ -75,13 +75,21 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
             else Tensor(jnp.zeros((), scope.dtype))
         )
     density = network.densities[factor]
-    # The sweep may have summed the terms for every state and element already.
     known = scope.constants.get(density, ())
-    by_element = known and all(potential.plates == factor.variable.plates for potential in known)
-    by_element = by_element and not any(map(is_lagged, scope.graph.states(factor.scope)))
-    if by_element and len(density.terms) > 1 and not any(is_axis(axis.dim) for axis in split.axes):
+    if len(density.terms) > 1 and _can_reuse(scope, known, split):
         weights = scope.outside(factor.variable.plates, ())
         return add(scope.expect([log, *weights, *runs], keep) for log in add_nested(map(log_of, known))).scale(-1)
     if density.summands and any(map(is_state, keep)):
         density = network.density(factor)
     return expected_log_density(scope, density.terms, keep, extra=runs).scale(-1)
+
+
+def _can_reuse(scope: Scope, potentials: Sequence[Potential], split: Split) -> bool:
+    """Whether the sweep's potentials, which are summed over the variable's own axes, are fine enough for a split."""
+    variable = split.factor.variable
+    if not potentials or any(potential.plates != variable.plates for potential in potentials):
+        return False
+    if any(map(is_lagged, scope.graph.states(split.factor.scope))):
+        return False
+    # The value of a discrete vector differs along its own axes.
+    return not any(is_axis(axis.dim) or (axis.dim == variable.name and variable.shape) for axis in split.axes)
