@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -105,6 +105,8 @@ class Checkpoint:
         files = [self._read(path, seed) for path in paths if path.exists()]
         reached = self.team.gather(lambda: [file.position for file in files])
         common = [file for file in files if all(file.position in positions for positions in reached)]
+        if not common and all(reached) and not self.trainer.network.iterative:
+            return self._progress(self._furthest(files, reached))
         if not common:
             if any(reached):
                 message = f"The processes have no checkpoints of the same step, beside {self.path}. All start anew."
@@ -115,6 +117,20 @@ class Checkpoint:
         if chosen.path == self._pending:
             self._pending.replace(self.path.resolve())
         return progress
+
+    def _furthest(self, files: Sequence[_Stored], reached: Sequence[list[list[int]]]) -> _Stored:
+        """The file of the process that got furthest. Under an exact Q it holds nothing that is that process's own."""
+        position, leader = max((position, rank) for rank, positions in enumerate(reached) for position in positions)
+
+        def offer() -> Any:
+            if self.team.rank != leader:
+                return None
+            file = next(file for file in files if file.position == position)
+            return file.header, [(array.tolist(), array.dtype.str, array.shape) for array in file.arrays]
+
+        header, listed = self.team.gather(offer)[leader]
+        arrays = storage.Arrays(np.array(values, dtype).reshape(shape) for values, dtype, shape in listed)
+        return _Stored(self.path, header, arrays, position)
 
     def _read(self, path: Path, seed: int) -> _Stored:
         header, arrays = storage.read(path)
