@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -31,7 +32,7 @@ from fedecomp.tensors import is_plate, plate_dim
 _DRAWS, _BESIDE = 32, 1e-6
 # These only guide the choice of probes, which a file stores.
 _USUAL_PROBES, _USUAL_CELLS, _MOST_PROBES = 2**12, 2**24, 2**22
-_LEAST_RANGE, _MOST_THRESHOLDS = 64, 32
+_LEAST_RANGE, _MOST_THRESHOLDS, _FEW_CELLS = 64, 32, 256
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # The relative difference that other hardware and other versions of JAX may make.
 _TOLERANCE = 1e-9
@@ -106,8 +107,7 @@ def _choose_probes(graph: Graph, factor: Factor, settings: int) -> _Probes:
     ranges = {name: int(bounded.get(name, unbounded)) for name in whole}
 
     grid = math.prod(ranges.values())
-    cells = sum(math.prod(link.shape) for link in factor.links)
-    affordable = min(_USUAL_PROBES, max(_USUAL_CELLS // max(cells, 1), _DRAWS))
+    affordable = min(_USUAL_PROBES, max(_USUAL_CELLS // max(_cells(factor), 1), _DRAWS))
     number = min(grid * (settings if len(whole) < len(names) else 1), affordable)
     largest = max((program.constants[node].size for node in read if node in program.constants), default=0)
     if grid <= min(max(_USUAL_PROBES, 4 * largest), _MOST_PROBES):
@@ -150,43 +150,45 @@ def _settings(name: str, variable: Variable, shared: Shared, thresholds: Sequenc
     return values
 
 
-def _summary(graph: Graph, factor: Factor, inputs: Mapping[str, Any], weights: Any) -> Any:
-    """Σ w y and Σ w |y| over the cells x of the arguments, where y = sign(x) log(1 + |x|) lets no cell drown others."""
-    cells = [jnp.ravel(graph.program.run(link.node, inputs, {})).astype(np.float64) for link in factor.links]
-    x = jnp.concatenate([np.zeros(0), *cells])
-    y = jnp.where(jnp.isfinite(x), jnp.sign(x) * jnp.log1p(jnp.abs(x)), jnp.where(x > 0, np.e, -np.pi))
-    return jnp.stack([y, jnp.abs(y)]) @ weights[: x.size]
+def _cells(factor: Factor) -> int:
+    return sum(math.prod(link.shape) for link in factor.links)
+
+
+def _arguments(
+    graph: Graph, factor: Factor, probes: _Probes, code: Any, values: Mapping[str, Any], settings: Mapping[str, Any]
+) -> list[Any]:
+    """A factor's arguments, flattened, at the probe with this row of `_codes`."""
+    inputs = dict(values)
+    inputs |= {name: settings[name][code[0]] for name in _varying_inputs(graph, factor) if name in settings}
+    for column, (name, size) in enumerate(probes.ranges, 1):
+        shape = () if is_plate(name) else graph[name].shape
+        inputs[name] = (code[column] + _random(name).randint(size, size=shape)) % size if shape else code[column]
+    return [jnp.ravel(graph.program.run(link.node, inputs, {})).astype(np.float64) for link in factor.links]
 
 
 @functools.lru_cache(maxsize=KEPT_MODELS)
-def _prober(plan: Plan, probes: tuple[_Probes, ...]) -> Any:
-    """From each factor's codes to its (probes, 2) summaries. Factors with about as many probes share one loop."""
-    graph, loops = plan.graph, defaultdict(list)
-    for i, (number, _) in enumerate(probes):
-        loops[1 << (number - 1).bit_length()].append(i)
+def _prober(plan: Plan, members: tuple[tuple[int, _Probes], ...]) -> Any:
+    """One loop over the probes of several factors, whose codes, and whose cells' weights, lie side by side.
 
-    def probe(i: int, code: Any, values: Mapping[str, Any], settings: Mapping[str, Any], weights: Any) -> Any:
-        factor, inputs = graph.factors[i], dict(values)
-        inputs |= {name: settings[name][code[0]] for name in _varying_inputs(graph, factor) if name in settings}
-        for column, (name, size) in enumerate(probes[i].ranges, 1):
-            shape = () if is_plate(name) else graph[name].shape
-            inputs[name] = (code[column] + _random(name).randint(size, size=shape)) % size if shape else code[column]
-        return _summary(graph, factor, inputs, weights)
+    It gives (probes, factors, 2): Σ w y and Σ w |y| over the cells x of the factor's arguments. There
+    y = sign(x) log(1 + |x|), so that no cell drowns the others.
+    """
+    graph = plan.graph
+    columns = np.cumsum([0, *(1 + len(probes.ranges) for _, probes in members)])
 
-    def loop(members: Sequence[int], codes: Mapping[int, Any], *common: Any) -> dict[int, Any]:
-        return lax.map(lambda row: {i: probe(i, row[i], *common) for i in members}, {i: codes[i] for i in members})
+    def summaries(codes: Any, weights: Any, owners: Any, values: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+        def one(row: Any) -> Any:
+            cells = [np.zeros(0)]
+            for (i, probes), first in zip(members, columns, strict=False):
+                code = [lax.index_in_dim(row, first + j, keepdims=False) for j in range(1 + len(probes.ranges))]
+                cells += _arguments(graph, graph.factors[i], probes, code, values, settings)
+            x = jnp.concatenate(cells)
+            y = jnp.where(jnp.isfinite(x), jnp.sign(x) * jnp.log1p(jnp.abs(x)), jnp.where(x > 0, np.e, -np.pi))
+            return jax.ops.segment_sum(jnp.stack([y, jnp.abs(y)], 1) * weights[:, None], owners, len(members))
 
-    def run(codes: Mapping[int, Any], *common: Any) -> dict[int, Any]:
-        return {i: found for members in loops.values() for i, found in loop(members, codes, *common).items()}
+        return lax.map(one, codes)
 
-    compiled = parameter_jit(plan, run)
-
-    def summaries(codes: Sequence[np.ndarray], *common: Any) -> list[np.ndarray]:
-        padded = {i: np.resize(codes[i], (rows, codes[i].shape[1])) for rows, members in loops.items() for i in members}
-        found = compiled(padded, *common)
-        return [np.asarray(found[i])[: len(code)] for i, code in enumerate(codes)]
-
-    return summaries
+    return parameter_jit(plan, summaries)
 
 
 def _checksums(plan: Plan, shared: Shared, probes: Sequence[_Probes], thresholds: Sequence[float]) -> np.ndarray:
@@ -196,13 +198,27 @@ def _checksums(plan: Plan, shared: Shared, probes: Sequence[_Probes], thresholds
     names = {name for factor in graph.factors for name in _varying_inputs(graph, factor)} - whole
     continuous = (name for name in names if not is_plate(name) and current(name) in shared.typical)
     settings = {name: _settings(name, graph[name], shared, thresholds) for name in continuous}
-    cells = max(sum(math.prod(link.shape) for link in factor.links) for factor in graph.factors)
-    weights = _random("weights").uniform(1, 2, max(cells, *(each.number for each in probes)))
-    codes = [_codes(each, count) for each in probes]
-    summaries = _prober(plan, tuple(probes))(codes, shared.values, settings, weights[:cells])
+    cells, codes = list(map(_cells, graph.factors)), [_codes(each, count) for each in probes]
+    weights = _random("weights").uniform(1, 2, max(*cells, *map(len, codes)))
+
+    # A loop takes long to compile, so all the factors that are cheap to probe share one.
+    is_cheap = [each.number <= _USUAL_PROBES and size <= _FEW_CELLS for each, size in zip(probes, cells, strict=True)]
+    loops = defaultdict(list)
+    for i, each in enumerate(probes):
+        loops[0 if is_cheap[i] else each.number].append(i)
+
     sums = np.zeros((len(probes), count, 2))
-    for total, code, summary in zip(sums, codes, summaries, strict=True):
-        np.add.at(total, code[:, 0], summary * weights[: len(code), None])
+    for members in loops.values():
+        rows = max(len(codes[i]) for i in members)
+        repeated = np.hstack([np.resize(codes[i], (rows, codes[i].shape[1])) for i in members])
+        owners = np.arange(len(members), dtype=np.int32).repeat([cells[i] for i in members])
+        prober = _prober(plan, tuple((i, probes[i]) for i in members))
+        found = prober(
+            repeated, np.concatenate([weights[: cells[i]] for i in members]), owners, shared.values, settings
+        )
+        for i, summary in zip(members, np.asarray(found).swapaxes(0, 1), strict=True):
+            number = probes[i].number
+            np.add.at(sums[i], codes[i][:, 0], summary[:number] * weights[:number, None])
     return sums
 
 
