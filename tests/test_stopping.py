@@ -18,8 +18,8 @@ def spoil_step(monkeypatch, step, change):
     """Apply `change(trainer, maximised)` to one M-step."""
     maximise = Trainer.maximise
 
-    def spoilt(trainer, shared, statistics, expectation, iteration):
-        found = maximise(trainer, shared, statistics, expectation, iteration)
+    def spoilt(trainer, shared, statistics, expectation, iteration, *rest):
+        found = maximise(trainer, shared, statistics, expectation, iteration, *rest)
         return change(trainer, found) if iteration == step else found
 
     monkeypatch.setattr(Trainer, "maximise", spoilt)

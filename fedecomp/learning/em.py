@@ -25,7 +25,7 @@ from fedecomp.learning.maximisation import Maximised, maximiser_for
 from fedecomp.learning.options import Options
 from fedecomp.learning.priors import Smoothing
 from fedecomp.learning.starts import find_start
-from fedecomp.learning.stopping import Rise, StopReason, stop_reason
+from fedecomp.learning.stopping import Rise, StopReason, cancellation, stop_reason
 from fedecomp.learning.updates import Uncertainty
 from fedecomp.learning.validity import check_arguments
 from fedecomp.plan import Plan
@@ -187,12 +187,13 @@ class Trainer:
         A step that raises the objective is undone and ends the run, unless that is rounding and `tol` is 0.
         """
         iteration = len(run.history) + 1
-        found = self.maximise(run.shared, run.statistics, expectation, iteration)
+        found = self.maximise(run.shared, run.statistics, expectation, iteration, expectation.residual)
         totals = self.expect(expectation, found.shared, found.tables, iteration)
         objective = float(totals.energy) + float(found.energy)
         if run.history and objective > run.history[-1]:
             size = max(abs(run.history[-1]), *self.corpus.extent)
-            rise = Rise.of(objective - run.history[-1], size, self.network, found.tables, totals.statistics)
+            error = 0.0 if expectation.residual else cancellation(self.network, found.tables, totals.statistics)
+            rise = Rise(objective - run.history[-1], size, self.network.dtype, error)
             if not rise.is_rounding:
                 warnings.warn(rise.describe(self.plan.graph.name, len(run.history)), RuntimeWarning, stacklevel=8)
                 return replace(run, stop_reason="objective rose")
@@ -209,9 +210,16 @@ class Trainer:
         )
 
     def maximise(
-        self, shared: Shared, statistics: Sequence[Tensor], expectation: Expectation, iteration: int
+        self,
+        shared: Shared,
+        statistics: Sequence[Tensor],
+        expectation: Expectation,
+        iteration: int,
+        residual: bool = False,
     ) -> Maximised:
-        found = self.maximiser.step(shared, statistics, self.smoothing, expectation.revisit)
+        """With `residual`, Gaussian factors are fitted to the last pass's residuals instead of their statistics."""
+        maximiser = self.maximiser.in_residual_form if residual else self.maximiser
+        found = maximiser.step(shared, statistics, self.smoothing, expectation.revisit)
         broken = [
             name for name, finite in zip(self.maximiser.free, np.asarray(found.finite), strict=True) if not finite
         ]

@@ -178,21 +178,23 @@ class Expectation:
         return totals
 
     def _run(self, shared: Shared, tables: Tables) -> Totals:
-        def one(whole: Batches, part: _Part) -> Totals:
-            batches = whole.in_windows(part.level)
-            shares = batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
-            checked = all(found is not None for _, found in shares)
-            seams = [pair for _, found in shares for pair in found or ()]
-            totals = add_trees([totals for totals, _ in shares])
-            if checked and (
-                not seams or np.isnan(totals.energy) or (batches.windows and batches.windows.join_up(seams))
-            ):
-                return totals
-            part.level, part.held, part.safe_until = part.level + 1 if checked else WHOLE, {}, {}
-            return one(whole, part)
-
         self._passes += 1
-        return self._over_parts(one)
+        return self._over_parts(functools.partial(self._run_part, shared, tables))
+
+    def _run_part(self, shared: Shared, tables: Tables, whole: Batches, part: _Part) -> Totals:
+        """One part's totals, in ever wider windows until their seams agree.
+
+        As a closure that calls itself, this would be a reference cycle that keeps each step's tables alive.
+        """
+        batches = whole.in_windows(part.level)
+        shares = batches.in_parallel(lambda w: self._share(batches, part, w, *batches.place((shared, tables), w)))
+        checked = all(found is not None for _, found in shares)
+        seams = [pair for _, found in shares for pair in found or ()]
+        totals = add_trees([totals for totals, _ in shares])
+        if checked and (not seams or np.isnan(totals.energy) or (batches.windows and batches.windows.join_up(seams))):
+            return totals
+        part.level, part.held, part.safe_until = part.level + 1 if checked else WHOLE, {}, {}
+        return self._run_part(shared, tables, whole, part)
 
     def run_seeded(self, shared: Shared, tables: Tables, seeds: Iterable[dict[str, Tensor]]) -> list[Tensor]:
         """`seeds` has an entry for each stack of each part."""

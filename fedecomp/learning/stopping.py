@@ -28,32 +28,33 @@ def stop_reason(history: Sequence[float] | np.ndarray, options: Options, element
     return "max_iter" if len(history) >= options.max_iter else "unfinished"
 
 
+def cancellation(network: Network, tables: Tables, statistics: Sequence[Tensor]) -> float:
+    """E[log P] is Σ table · statistic, so its rounding error is of the order ε Σ |table · statistic|."""
+    logs = dict(zip(network.terms, tables.logs, strict=True))
+    magnitude = sum(
+        np.abs(np.asarray(logs[term].data, np.float64) * np.asarray(total.data)).sum()
+        for term, total in zip(network.counted, statistics, strict=True)
+    )
+    return _OPERATIONS * float(np.finfo(network.dtype).eps) * float(magnitude)
+
+
 class Rise(NamedTuple):
     """A step that raised the objective.
 
     Attributes:
-        rounding: The rise that ordinary rounding explains.
-        cancellation: The error that the objective may have because large terms cancel in it.
+        size: The objective's magnitude, or the data's number of elements if that is greater.
+        cancellation: The error that the objective may have because large terms cancel in it. 0 in residual form.
     """
 
     nats: float
-    rounding: float
+    size: float
+    dtype: np.dtype
     cancellation: float
-
-    @classmethod
-    def of(cls, nats: float, size: float, network: Network, tables: Tables, statistics: Sequence[Tensor]) -> Rise:
-        """E[log P] is Σ table · statistic, so its error is of the order ε Σ |table · statistic|."""
-        logs = dict(zip(network.terms, tables.logs, strict=True))
-        magnitude = sum(
-            np.abs(np.asarray(logs[term].data, np.float64) * np.asarray(total.data)).sum()
-            for term, total in zip(network.counted, statistics, strict=True)
-        )
-        cancellation = _OPERATIONS * float(np.finfo(network.dtype).eps) * float(magnitude)
-        return cls(nats, _ROUNDING[network.dtype.itemsize] * size, cancellation)
 
     @property
     def is_rounding(self) -> bool:
-        return self.nats <= max(self.rounding, min(self.cancellation, _AT_THE_FLOOR * self.rounding))
+        ordinary = _ROUNDING[self.dtype.itemsize] * self.size
+        return self.nats <= max(ordinary, min(self.cancellation, _AT_THE_FLOOR * ordinary))
 
     def describe(self, name: str, steps: int) -> str:
         event = f"{name} stopped after {steps} steps: in the next one the objective rose by {self.nats:.3g} nats."
