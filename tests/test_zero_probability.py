@@ -227,3 +227,31 @@ def test_a_scale_of_zero_is_refused():
 
     with pytest.raises(fd.DeclarationError, match="outside its constraint"):
         narrow().with_params({"scale": 0.0})
+
+
+@pytest.mark.parametrize(
+    ("distribution", "argument"),
+    [
+        (lambda m: d.Normal(m, 0.0), "scale"),
+        (lambda m: d.Normal(m, -1.0).mask(True), "scale"),
+        (lambda m: d.TruncatedNormal(m, -1.0, low=0.0), "scale"),
+        (lambda m: d.ZeroInflatedDistribution(d.Categorical(np.array([0.5, 0.6])), gate_logits=m), "probs"),
+        (lambda m: d.Categorical(fd.param("share", (2,), simplex, init=[0.2, 0.8])[np.array([0, 0])]), "probs"),
+    ],
+)
+def test_an_invalid_argument_is_refused(distribution, argument):
+    @fd.model()
+    def invalid():
+        fd.observe("x", distribution(fd.param("m", (), init=0.0)))
+
+    with pytest.raises(fd.DeclarationError, match=f"The {argument} of 'x'"):
+        invalid().with_params({}).free_energy([0, 1])
+
+
+def test_constants_may_have_probability_zero():
+    @fd.model()
+    def constant():
+        fd.observe("code", d.Categorical(logits=np.array([0.0, -np.inf, 0.0])))
+        fd.observe("count", d.ZeroInflatedPoisson(0.5, 0.0))
+
+    assert_allclose(constant().with_params({}).free_energy({"code": [0, 2], "count": [0, 0]}), np.log(2))

@@ -124,7 +124,7 @@ def _polynomial(family: Family, arguments: Mapping[str, Any], value: Any, is_vec
         for key, statistic in statistics.items():
             factor = statistic.apply(*(operands[name] for name in ([key] if isinstance(key, str) else key)))
             factors.append(factor[..., None] if statistic.reduces else factor)
-        product = coefficient * math.prod(factors)
+        product: Any = coefficient * math.prod(factors)
         total += product.sum(-1) if is_vector else product
     if family.distribution not in CATEGORICAL:
         return total

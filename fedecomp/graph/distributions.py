@@ -14,7 +14,7 @@ from numpyro.distributions import constraints
 from fedecomp.errors import DeclarationError
 from fedecomp.families import Family, find_family, log_density
 from fedecomp.families.builtin import LISTED
-from fedecomp.families.densities import CATEGORICAL, ZERO_ADDING, components
+from fedecomp.families.densities import CATEGORICAL, ZERO_ADDING, components, with_parts
 from fedecomp.families.family import with_mask
 from fedecomp.graph.structure import Variable
 
@@ -120,6 +120,23 @@ def _limits(distribution: Any) -> dict[str, Any]:
     return {name: plain_support(limit) for name, limit in distribution.arg_constraints.items()}
 
 
+def _check_constants(name: str, distribution: Any) -> None:
+    """Refuse an invalid constant argument, also inside a wrapper. Logits may be infinite, and a count's rate 0."""
+    with_parts(distribution, lambda part: _check_constants(name, part))
+    for argument, limit in _limits(distribution).items():
+        value = vars(distribution).get(argument)
+        if limit is None or limit is constraints.real or value is None or isinstance(value, jax.core.Tracer):
+            continue
+        if argument == "rate" and isinstance(distribution, dist.ZeroInflatedPoisson):
+            limit = constraints.nonnegative
+        holds = limit(np.asarray(value))
+        # Where NumPyro's test is traced, the check of the parameters makes it.
+        if not isinstance(holds, jax.core.Tracer) and not np.all(holds):
+            raise DeclarationError(
+                f"The {argument} of {name!r} ({type(distribution).__name__}) must satisfy {limit}, but is {value}."
+            )
+
+
 def _by_state(variable: Variable, base: Any) -> tuple[tuple[Family, dict[str, Any]], dict[str, Any]]:
     """A family with its arguments, and their constraints, for any distribution over a variable's states."""
     if variable.is_data and type(base) is dist.MaskedDistribution:
@@ -132,6 +149,7 @@ def _by_state(variable: Variable, base: Any) -> tuple[tuple[Family, dict[str, An
 
 def read(variable: Variable, step: str, base: Any, value: Any) -> list[Reading]:
     """The factors of one statement: one, or one for each copy of a discrete latent."""
+    _check_constants(variable.name, base)
     head = (step, type(base).__name__.removesuffix("Probs").removesuffix("Logits"))
     listed = variable.states and type(base) not in _BY_STATE
     found, limits = _by_state(variable, base) if listed else (find_family(base), _limits(base))

@@ -71,11 +71,7 @@ def _doubtful(plan: Plan) -> list[tuple[Factor, str]]:
                 found += [] if constant is not None and _holds(needed, constant) else [(factor, argument)]
                 continue
             form, variable = form_of(link, names[0]), graph[names[0]]
-            whole = link.shape[-1:] == variable.shape[-1:] and all(
-                len(variable.shape) - 1 not in axes for _, axes in link.lookups
-            )
-            rows = whole and not any(op.name == "transpose" for op in link.ops)
-            if not (form and form.plain and variable.support is needed and (rows or not needed.event_dim)):
+            if not (form and form.plain and variable.support is needed and form.whole_axes >= needed.event_dim):
                 found.append((factor, argument))
     return found
 
