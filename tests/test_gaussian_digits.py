@@ -224,3 +224,26 @@ def test_a_switching_system_with_identical_stiff_states_is_the_plain_one():
     chain = {"start": np.array([0.3, 0.7]), "transition": np.array([[0.9, 0.1], [0.2, 0.8]])}
     known = models.switching_dynamical_system(2, 2).with_params(params | twice | chain)
     assert_allclose(known.free_energy([RIVER]), float(kalman(RIVER, params).energy), 0, 1e-8)
+
+
+def test_a_nearly_singular_cholesky_factor():
+    root = np.array([[1.0, 0.0], [2.0, 2.0**-30]])
+    draws = rng.integers(-8, 8, (4, 2)) / 4
+
+    @fd.model(data={"x": "channel"})
+    def collinear():
+        fd.observe("x", MultivariateNormal(fd.param("mean", (2,)), scale_tril=root))
+
+    expected = np.log(root[1, 1]) - stats.norm.logpdf(draws).sum(1)
+    assert_allclose(collinear().with_params({"mean": np.zeros(2)}).free_energy(draws @ root.T), expected, 0, 1e-9)
+
+
+def test_em_learns_a_small_noise_on_a_steep_trend():
+    """With the trend known but for its two coefficients, the best noise is that of least squares."""
+    time = np.arange(700.0)[:, None]
+    noise = rng.normal(0, 0.01, time.shape)
+    start = trend(1e-12, 1e-12, 1.0, 1e9)
+    options = {"init": start, "fixed": [name for name in start if name != "scale"], "smoothing": 0, "tol": 1e-10}
+    fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], **options)
+    squares = np.linalg.lstsq(time ** [0, 1], noise)[1]
+    assert_allclose(fitted.params["scale"], np.sqrt(squares / (len(time) - 2)), 1e-6)

@@ -11,7 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.graph import Factor
+from fedecomp.graph import Factor, current
+from fedecomp.inference.levels import MATRIX, diagonal
 from fedecomp.inference.monomials import Atom, Density, Term
 from fedecomp.inference.network import Network
 from fedecomp.inference.residuals import ResidualDensity, residual_density
@@ -88,6 +89,18 @@ def _bound(scope: Scope, term: Term) -> Any:
     return contract(tensors, keep).data
 
 
+def _collinearity(scope: Scope, factor: Factor) -> list[Any]:
+    """For a given Cholesky factor, each entry's variance over its variance given those before it.
+
+    The precision matrix loses that many digits, which the factor itself has not lost.
+    """
+    link = factor.arguments.get("scale_tril")
+    if link is None or any(current(name) in scope.plan.unit_of for name in link.inputs):
+        return []
+    squares = scope.evaluate(link, (*factor.batch_dims, *MATRIX), factor.batch_dims).map(jnp.square)
+    return [_peak(scope, lift(jnp.divide, squares.sum(["%1"]), diagonal(squares))).data]
+
+
 def cancels(network: Network, scope: Scope) -> Any:
     """After a sweep: whether the chunk has to be done again in residual form."""
     if isinstance(network, ResidualNetwork):
@@ -95,5 +108,6 @@ def cancels(network: Network, scope: Scope) -> Any:
     densities = [d for factor, d in network.densities.items() if factor.gaussian and not factor.variable.shared]
     sizes = [_bound(scope, term) for density in densities for term in density.terms if _needs_bound(term)]
     sizes += [_peak(scope, inflation).data for inflation in scope.inflation.values()]
+    sizes += [size for density in densities for size in _collinearity(scope, density.factor)]
     # Written so that NaN fails.
     return ~jnp.all(jnp.array([(size < _LARGEST[scope.dtype.itemsize]).all() for size in sizes], bool))
