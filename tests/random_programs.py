@@ -306,7 +306,7 @@ class _Writer:
 
 
 def random_program(seed, size=USUAL_SIZE):
-    """The source of one program. Those above `size` are slow to compile, so the larger, the less often they are kept."""
+    """The source of one program. Those above `size` compile slowly, so the larger, the less often they are kept."""
     rng, lot = np.random.default_rng(seed), np.random.default_rng([seed, 2])
     while True:
         writer = _Writer(seed, rng)
