@@ -56,7 +56,7 @@ def test_a_random_program_agrees_with_the_judge(seed):
     fuzz.check_seed(seed)
 
 
-@pytest.mark.parametrize("seed", [2, 14])
+@pytest.mark.parametrize("seed", [2, 4, 14])
 def test_hostile_data_gives_finite_fits(seed):
     print(fuzz.script(seed))
     fuzz.check_seed(seed, hostile=len(fuzz.HOSTILE))
