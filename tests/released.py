@@ -84,6 +84,18 @@ def doses(parts):
     fd.observe("hits", Binomial(5, fd.param("chance", (parts,), unit_interval)[z]))
 
 
+@fd.model(data={"x": "unit time"})
+def driven_units():
+    """The release chose a block for `d` and `z` that is not exact, so its results for this model were wrong."""
+    start, move = fd.param("start", (2,), simplex), fd.param("move", (2, 2, 2), simplex)
+    mean = fd.param("mean", (2,))
+    with fd.plate("time"):
+        d = fd.latent("d", Categorical(start))
+    with fd.plate("unit"), fd.plate("time"):
+        z = fd.latent("z", Categorical(start), then=lambda last: Categorical(move[d, last.z]))
+        fd.observe("x", Normal(mean[z], 1.0))
+
+
 class Fit(NamedTuple):
     """A fit of three steps. With `goes_on`, its next `partial_fit` is among the results."""
 
@@ -185,6 +197,10 @@ def estimator_results(estimator, X):
     return results
 
 
+def write_invalid_q(folder):
+    driven_units().fit(SERIES.swapaxes(1, 2), max_iter=0, random_state=0).save(Path(folder) / "invalid-q.fedecomp")
+
+
 def write(folder):
     folder, results = Path(folder), {}
     folder.mkdir()
@@ -216,5 +232,6 @@ def write(folder):
                 str(label): fitted.free_energy(case.X)
                 for label, fitted in zip(estimator.classes_, estimator.models_, strict=True)
             }
+    write_invalid_q(folder)
     flat = {f"{name}/{key}": value for name, found in results.items() for key, value in found.items()}
     np.savez_compressed(folder / "results.npz", allow_pickle=False, **flat)

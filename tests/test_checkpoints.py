@@ -111,6 +111,18 @@ def test_a_checkpoint_resumes_in_any_layout(tmp_path, monkeypatch, steps, name):
     assert len(steps) == 10
 
 
+def test_each_group_has_its_own_checkpoint(tmp_path, steps):
+    groups, options = [[0, 0, 1, 2, 3, 4], range(20, 60)], {"tol": 0, "random_state": 0}
+    MIXTURE.fit_groups(POINTS, groups, max_iter=2, checkpoint=tmp_path / "fit", **options)
+    (tmp_path / "fit.1").unlink()
+    resumed = MIXTURE.fit_groups(POINTS, groups, max_iter=3, checkpoint=tmp_path / "fit", **options)
+    assert len(steps) == 8
+    for actual, expected in zip(resumed, MIXTURE.fit_groups(POINTS, groups, max_iter=3, **options), strict=True):
+        assert_same_fit(actual, expected)
+    with pytest.raises(fd.FormatError, match="other data"):
+        MIXTURE.fit_groups(POINTS, [range(5), groups[1]], max_iter=3, checkpoint=tmp_path / "fit", **options)
+
+
 def version_1(name, folder):
     stored = Path(__file__).with_name("files") / "0.1.0" / f"{name}.checkpoint.xz"
     (folder / name).write_bytes(lzma.decompress(stored.read_bytes()))

@@ -167,5 +167,6 @@ def test_a_body_with_another_constant_is_refused(saved, change):
 
 
 def test_a_body_that_computes_the_same_is_accepted(saved):
-    path, energy = saved
-    assert_allclose(fd.load(path, model=constants(**CONSTANTS, respelled=True)).free_energy(SAMPLES), energy)
+    """The stored file is a copy of `saved`, so it also fails if the probes of format version 2 change."""
+    for path in (saved[0], FILES / "version2-constants.fedecomp"):
+        assert_allclose(fd.load(path, model=constants(**CONSTANTS, respelled=True)).free_energy(SAMPLES), saved[1])

@@ -2,6 +2,7 @@
 
 import lzma
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +71,22 @@ def test_a_pickled_estimator(name):
     assert_as_released(released.estimator_results(estimator, X), name)
     assert_as_released(released.estimator_results(pickle.loads(pickle.dumps(estimator)), X), name)
     assert repr(clone(estimator)) == repr(estimator)
+
+
+def test_a_fit_with_an_invalid_automatic_q_opens_under_a_valid_one():
+    fitted, X = fd.load(FOLDER / "invalid-q.fedecomp", model=released.driven_units), released.SERIES.swapaxes(1, 2)
+    assert_allclose(fitted.free_energy(X), fitted.model.with_params(fitted.params).free_energy(X), rtol=1e-9)
+
+
+def test_format_version_2(tmp_path):
+    """The release's fit of `doses`, saved again, and its checkpoint of `factorial_hmm` after one more step."""
+    fitted = fd.load(FOLDER.parent / "version2.fedecomp", model=released.doses)
+    assert_as_released(released.fit_results(fitted, FITS["doses"].X), "doses")
+    path = shutil.copy(FOLDER.parent / "version2.checkpoint", tmp_path)
+    assert fd.load(path).n_iter == 4
+    assert_as_released(
+        released.learned(FITS["factorial_hmm"].make(max_iter=6, checkpoint=path)), "resumed-factorial_hmm"
+    )
 
 
 def test_an_estimators_saved_models():

@@ -52,8 +52,9 @@ class StackedQ(NamedTuple):
 
     @classmethod
     def of(cls, samples: np.ndarray, weights: Mapping[str, Tensor], beliefs: Beliefs) -> StackedQ:
-        """`weights` are those of the stack's chunks."""
-        plates = {dim: unstacked(weight, len(samples)) for dim, weight in weights.items() if dim != SAMPLE}
+        """`weights` are those of the stack's chunks. Only the plates that Q stands in get a mask."""
+        dims = {dim for tensor in jax.tree.leaves(beliefs, _is_tensor) for dim in tensor.dims} - {SAMPLE}
+        plates = {dim: unstacked(weight, len(samples)) for dim, weight in weights.items() if dim in dims}
         return cls(samples, {dim: weight.map(lambda x: x > 0) for dim, weight in plates.items()}, beliefs)
 
     @property

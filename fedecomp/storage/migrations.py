@@ -192,7 +192,7 @@ def _filled(stack: StackedQ, stored: Sequence[tuple[np.ndarray, Sequence[np.ndar
     for samples, old_rows in stored:
         _, ours, theirs = np.intersect1d(stack.samples, samples, assume_unique=True, return_indices=True)
         for new, old in zip(rows, old_rows, strict=True):
-            overlap = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
+            overlap: list[Any] = [slice(min(sizes)) for sizes in zip(new.shape[1:], old.shape[1:], strict=True)]
             new[ours, *overlap] = old[theirs, *overlap]
     return stack.with_rows(rows)
 
