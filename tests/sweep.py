@@ -11,6 +11,7 @@ import argparse
 import faulthandler
 import multiprocessing
 import resource
+import signal
 import sys
 import time
 import traceback
@@ -158,7 +159,7 @@ class Case(NamedTuple):
 class Outcome(NamedTuple):
     verdict: str  # "ok", "refused" or "FAILED"
     detail: str
-    seconds: float = 0.0  # Of CPU.
+    seconds: float  # Of CPU; by the clock if the worker died.
 
 
 def check(case, crops=None):
@@ -188,7 +189,9 @@ def check(case, crops=None):
 
 def attempt(case, crops, time_limit):
     """In the worker: the outcome of a case. Past the time limit, the worker shows where it is and exits."""
-    faulthandler.dump_traceback_later(time_limit, exit=True)
+    faulthandler.register(signal.SIGPROF, chain=True)
+    signal.setitimer(signal.ITIMER_PROF, time_limit)
+    faulthandler.dump_traceback_later(10 * time_limit, exit=True)  # A deadlock uses no CPU.
     start = time.process_time()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
@@ -200,6 +203,7 @@ def attempt(case, crops, time_limit):
         except Exception as error:
             traceback.print_exc()
             verdict, detail = "FAILED", f"{type(error).__name__}: {error}"
+    signal.setitimer(signal.ITIMER_PROF, 0)
     faulthandler.cancel_dump_traceback_later()
     notes = [detail, *(f"{warning.category.__name__}: {warning.message}" for warning in caught[:1])]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
@@ -241,7 +245,7 @@ def main():
     parser.add_argument("--data", nargs="+", choices=[*REAL, "random"], default=[*REAL, "random"])
     parser.add_argument("--channels", nargs="+", type=int, default=CHANNELS, help="of the random data")
     parser.add_argument("--states", nargs="+", type=int, default=STATES, help="on the random data")
-    parser.add_argument("--time-limit", type=float, default=300, help="seconds for one case")
+    parser.add_argument("--time-limit", type=float, default=300, help="seconds of CPU for one case")
     options = parser.parse_args()
     if "crops" in options.data and options.crops is None:
         parser.error("give the folder of the crops with --crops, or leave them out with --data")
