@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, either, lift, multiply, sizes_of
+from fedecomp.tensors.named import UNROLLED, Tensor, add, canonical, either, is_plate, lift, multiply, sizes_of
 from fedecomp.tensors.numerics import materialised
 from fedecomp.tensors.paths import cheapest_path
 from fedecomp.tensors.sharing import once
@@ -22,6 +22,8 @@ from fedecomp.tensors.slabs import Cut, Exponential
 _ONE_HOT_CELLS = 64
 # From this many cells, a product is summed in up to this many stretches.
 _FOLDED_CELLS, _STRETCHES = 2**14, 4
+# From this size, a table's matrix times a vector is a matrix product, since a Hessian multiplies it by many vectors.
+_LARGE_MATRIX = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -244,4 +246,7 @@ def _suits_dot(a: Tensor, b: Tensor, batch: Sequence[str], summed: Sequence[str]
         return columns > 1 or long[0] in summed or long[-1] in summed
     if a.dims[: len(batch)] == tuple(batch):
         return True
-    return min(rows, columns) >= 4 and math.prod(a.sizes[d] for d in summed) >= 8
+    inner = math.prod(a.sizes[d] for d in summed)
+    if not any(map(is_plate, a.dims)) and min(rows, inner) >= _LARGE_MATRIX:
+        return True
+    return min(rows, columns) >= 4 and inner >= 8
