@@ -18,8 +18,9 @@ from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.learning.gradient import GradientUpdate
+from fedecomp.learning.limits import check_matrices, check_searched_regression
 from fedecomp.learning.priors import Smoothing, default_log_prior
-from fedecomp.learning.regression import RegressionUpdate
+from fedecomp.learning.regression import RegressionUpdate, find_blocks, is_solvable
 from fedecomp.learning.updates import ConjugateUpdate, Objective, Uncertainty, Updated
 from fedecomp.plan import Plan, Rule
 from fedecomp.tensors import SAMPLE, Tensor, contract
@@ -64,6 +65,7 @@ class Maximiser:
 
     def __init__(self, network: Network, fixed: Collection[str], far: bool) -> None:
         self.network, self.plan, self.fixed = network, network.plan, frozenset(fixed)
+        check_matrices(self.plan, fixed)
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
         self.updates = {names: self._update(rule, names, far) for rule, names in free if names}
         self.free = [name for names in self.updates for name in names]
@@ -83,7 +85,10 @@ class Maximiser:
         if rule.method == "conjugate":
             return ConjugateUpdate(self.plan, names[0], rule.posterior)
         if rule.method == "regression":
-            return RegressionUpdate(self.network, names, rule.posterior, far)
+            members = find_blocks(self.network, names)
+            if is_solvable(members):
+                return RegressionUpdate(self.network, names, members, rule.posterior, far)
+            check_searched_regression(self.plan, names, members.shape)
         return GradientUpdate(self.plan.graph, names, _PASSES if self.direct(names) else _TRIES, self.network.dtype)
 
     def _at(self, values: Mapping[str, Any], typical: dict[str, Any], units: dict[str, Any]) -> tuple[Shared, Tables]:

@@ -28,6 +28,7 @@ from fedecomp.tensors import few_at_a_time, is_axis
 _RIDGE = {8: 1e-11, 4: 1e-5}
 _SECOND_RIDGE = 1e-9
 _PRODUCTS_AT_ONCE = 64
+_HESSIAN_CELLS, _HESSIAN_WORK = 2**28, 2**39
 
 
 def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.ndarray | None]]:
@@ -41,7 +42,7 @@ def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.nd
         (i, name, atom) for i, d in enumerate(densities) for atom in d.means for name in names if name in atom.inputs
     ]
 
-    def probe(values: dict[str, Any]) -> list[Any]:
+    def probe(values: dict[str, Any], powers: dict[str, Any]) -> list[Any]:
         zeros = {name: np.zeros(variable.shape) for name, variable in graph.variables.items()}
         results = []
         for i, name, atom in (case for case in cases if not case[2].local):
@@ -61,14 +62,13 @@ def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.nd
                 tensor = atom(scope.with_shared(with_values(scope.shared, {name: x})))
                 return tensor.expand(rows | tensor.sizes).data.reshape(math.prod(rows.values()), -1)
 
-            powers = np.arange(1.0, graph[name].size + 1).reshape(graph[name].shape) ** np.arange(3).reshape(
-                -1, *[1] * len(graph[name].shape)
-            )
-            results.append(jax.vmap(lambda t, f=entries, x=values[name]: jax.jvp(f, (x,), (t,))[1])(powers))
+            results.append(jax.vmap(lambda t, f=entries, x=values[name]: jax.jvp(f, (x,), (t,))[1])(powers[name]))
         return results
 
     values = {name: rng.uniform(0.5, 1, v.shape) for name, v in graph.variables.items() if v.shared}
-    probed, found = iter(parameter_jit(network.plan, probe)(values)), []
+    numbers = {name: np.arange(1.0, graph[name].size + 1).reshape(graph[name].shape) for name in names}
+    powers = {name: np.stack([x**0, x, x**2]) for name, x in numbers.items()}
+    probed, found = iter(parameter_jit(network.plan, probe)(values, powers)), []
     for i, name, atom in cases:
         index = None
         if not atom.local:
@@ -110,15 +110,25 @@ def find_blocks(network: Network, names: Sequence[str]) -> np.ndarray:
     return members
 
 
+def is_solvable(members: np.ndarray) -> bool:
+    """Whether a Hessian with these blocks can be held and factorised in every step."""
+    blocks, width = members.shape
+    return blocks * width**2 <= _HESSIAN_CELLS and blocks * width**3 <= _HESSIAN_WORK
+
+
 class RegressionUpdate:
-    """With `twice`, the Hessian is measured again in the basis that the first one gave.
+    """`members` are the blocks from `find_blocks`.
+
+    With `twice`, the Hessian is measured again in the basis that the first one gave.
 
     That recovers the digits lost when a regressor lies far from zero and is nearly collinear with the offset.
     """
 
-    def __init__(self, network: Network, names: Sequence[str], posterior: bool, twice: bool) -> None:
+    def __init__(
+        self, network: Network, names: Sequence[str], members: np.ndarray, posterior: bool, twice: bool
+    ) -> None:
         self.graph, self.names, self.posterior, self.twice = network.graph, names, posterior, twice
-        self.members = find_blocks(network, names)
+        self.members = members
         self.width = self.members.shape[1]
         self.ridge = _RIDGE[network.dtype.itemsize]
         self.total = sum(self.graph[name].size for name in names)
