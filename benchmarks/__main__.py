@@ -18,7 +18,7 @@ SUITES = ("iteration", "jobs", "latency", "gallery")
 def main() -> int:
     """Run what the command line asks for. The exit status is 1 if a case fails to run."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=(*SUITES, "memmap"), help="default: all but memmap")
+    parser.add_argument("suite", nargs="?", choices=(*SUITES, "memmap", "endurance"), help="default: the first four")
     parser.add_argument("--only", metavar="NAME", action="append", help="run this case; may be repeated")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
     parser.add_argument("--peers", choices=("all", "fastest", "none"), default="all", help="for the iteration suite")
