@@ -54,7 +54,7 @@ def rows_then_shapes(settings: Settings) -> Iterator[Row]:
 
     def fit_shape(i: int) -> None:
         X = rng.normal(size=(200, 2 + i))
-        fit_steps(models.gaussian_mixture(3, "full"), X)(2).decompose(X)
+        fit_steps(models.gaussian_mixture(3), X)(2).decompose(X)
 
     rows, shapes = settings.size(5000, _READINGS), settings.size(100, _READINGS)
     yield from _watched(f"{rows:,} rows of a {_NODES}-node network", rows, score_row)

@@ -149,6 +149,11 @@ def test_a_job_that_needs_more_than_the_usual_room_gets_it_for_a_while(store):
     assert len(sine.entries) == 3
 
 
+def test_with_jit_disabled_nothing_is_compiled_ahead_of_time(store):
+    with jax.disable_jit():
+        assert_allclose(Compiled(jnp.sin)(np.ones(2)), np.sin(1), rtol=1e-6)
+
+
 def test_large_constants_count_toward_the_bytes(store):
     constant = np.random.default_rng(0).random(2**18, np.float32)
     scale = Compiled(lambda x: x * constant)

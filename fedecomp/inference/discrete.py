@@ -181,7 +181,7 @@ class _Chain:
         valid = scope.valid(self.variable.time)
         self.valid = _flat(valid[0], self.time, self.batch) > 0 if valid else None
         self.single: tuple[Tensor, ...] = ()
-        self.double: tuple[Tensor | Exponential, ...] = ()
+        self.double: tuple[Any, ...] = ()  # Tensors, and on logarithms one `Exponential`.
 
     def _arrays(self, emission: Tensor, transition: Tensor, padding: float) -> tuple[Any, Any, Any]:
         unary = _flat(emission, self.now, self.time, self.batch)

@@ -28,6 +28,8 @@ _MOST = np.array([40_000, 2**32])
 _RECENT = 64
 # What an executable occupies by itself, for each loop, and for each character of its program's text.
 _BASE, _PER_LOOP, _PER_CHARACTER = np.array([12, 2**19]), np.array([3, 2**13]), np.array([0, 16])
+# The text leaves large constants out. Each of their cells is held twice, in the program and in the code.
+_PER_CELL = np.array([0, 16])
 _LARGE_CONSTANT = re.compile(r"\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)")
 
 
@@ -35,7 +37,7 @@ def footprint(executable: jax.stages.Compiled) -> np.ndarray:
     """An estimate of (memory mappings, bytes), from the optimised program."""
     text = executable.as_text() or ""
     cells = sum(math.prod(map(int, shape.split(","))) for shape in _LARGE_CONSTANT.findall(text))
-    return _BASE + _PER_LOOP * text.count(" fusion(") + _PER_CHARACTER * len(text) + [0, 16 * cells]
+    return _BASE + _PER_LOOP * text.count(" fusion(") + _PER_CHARACTER * len(text) + _PER_CELL * cells
 
 
 @dataclass(eq=False)
@@ -91,13 +93,13 @@ class Store:
 STORE = Store()
 
 
-def _signature(arguments: Sequence[Any]) -> Hashable:
+def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """All that an executable is specialised to: structure, shapes, types and device."""
     leaves, structure = jax.tree.flatten(arguments)
     types = tuple([(x.shape, x.dtype) if hasattr(x, "dtype") else type(x) for x in leaves])
-    if jax.local_device_count() == 1:
-        return structure, types
-    devices = frozenset(x.sharding for x in leaves if getattr(x, "committed", False))
+    devices = None
+    if jax.local_device_count() > 1:
+        devices = frozenset(x.sharding for x in leaves if getattr(x, "committed", False))
     return structure, types, devices, jax.default_device.value
 
 
@@ -121,6 +123,8 @@ class Compiled:
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._function(*arguments, **static)
         key = _signature(arguments), *static.items()
         entry = self.entries.get(key) or self._compile(key, arguments, static)
         entry.last_used = next(STORE.clock)

@@ -81,7 +81,7 @@ class Kernel:
 
     def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
         """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
-        assert self._static == static.keys()
+        assert self._static.issuperset(static)
         return self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1](
             stack, own, total, *common, **static
         )

@@ -127,12 +127,12 @@ def sweep_cost(network: Network, data: Dataset) -> float:
     widths = Counter(_widths(network, False, False))
     for step in (step for block in network.blocks.values() for step in block.steps if step.chain):
         widths[graph[step.names[0]].plates] += step.cost // _MATRIX_SPEEDUP
-    ones = np.ones(len(data))
-    elements = {
-        plates: math.prod((graph.capacities.get(p) or data.lengths[p] for p in plates), start=ones).sum()
-        for plates in widths
-    }
-    return float(sum(width * elements[plates] for plates, width in widths.items()))
+
+    def elements(plates: tuple[str, ...]) -> float:
+        each = math.prod(graph.capacities.get(plate) or data.lengths[plate].astype(float) for plate in plates)
+        return float(np.sum(each) if np.ndim(each) else each * len(data))
+
+    return sum(width * elements(plates) for plates, width in widths.items())
 
 
 @functools.lru_cache(maxsize=KEPT_MODELS)

@@ -207,7 +207,8 @@ def logarithmic(emission: Any, transition: Any, valid: Any | None) -> Logarithmi
         return posterior, posterior
 
     posterior = lax.scan(step, first, (np.arange(len(ahead), dtype=np.int32), ahead, top, total))[1]
-    return Logarithmic(*(x.swapaxes(0, 1) for x in (posterior, ahead, top, total)), log_z)
+    posterior, ahead, top, total = (x.swapaxes(0, 1) for x in (posterior, ahead, top, total))
+    return Logarithmic(posterior, ahead, top, total, log_z)
 
 
 def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any]:
