@@ -7,6 +7,7 @@ and sweeps only lower it. Finding one is a constraint problem, which is solved o
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], T
     def search() -> Array:
         densities = [density for density in network.touching(choices) if not density.summands]
         tables = lax.stop_gradient([_tabulate(scope, density, choices, evidence) for density in densities])
-        return jax.pure_callback(lambda *xs: _search(*jax.device_get(xs), result.shape[1]), result, tables, outside)
+        return jax.pure_callback(functools.partial(_search, result.shape[1]), result, tables, outside)
 
     chosen = lax.cond(outside.any(), search, lambda: jnp.zeros(result.shape, bool))
     for i, block in network.blocks.items():
@@ -116,11 +117,12 @@ def _tabulate(scope: Scope, density: Density, choices: dict[str, Tensor], eviden
     return _Table(log.reshape(count, -1, *sizes.values()), counted.reshape(count, -1), first_choices)
 
 
-def _search(tables: Sequence[_Table], wanted: np.ndarray, count: int) -> np.ndarray:
+def _search(count: int, tables: Sequence[_Table], wanted: np.ndarray) -> np.ndarray:
     """(samples, choices): a configuration for each wanted sample, and no choice where there is none."""
+    tables, wanted = jax.device_get((tables, wanted))
     chosen = np.zeros((len(wanted), count), bool)
     rows = np.hstack([x.reshape(len(wanted), -1) for table in tables for x in (table.log, table.counted)])
-    for sample in np.flatnonzero(wanted):
+    for sample in np.flatnonzero(wanted).tolist():
         if sample and wanted[sample - 1] and np.array_equal(rows[sample], rows[sample - 1]):
             chosen[sample] = chosen[sample - 1]  # A chunk is filled up with copies of its last sample.
         else:
