@@ -6,16 +6,18 @@ from decimal import Decimal
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import assert_sums_to, fit
+from checks import assert_same_params, assert_sums_to, fit
 from numpy.testing import assert_allclose
-from numpyro.distributions import Categorical, MultivariateNormal, Normal
-from numpyro.distributions.constraints import positive, simplex
+from numpyro.distributions import Categorical, Gamma, MultivariateNormal, Normal
+from numpyro.distributions.constraints import positive, positive_definite, simplex
 from precise import misfit, observe, precise, rounded, smooth
 from scipy import linalg, stats
 from scipy.special import logsumexp, softmax
 
 import fedecomp as fd
 from fedecomp import models
+from fedecomp.learning import em
+from fedecomp.learning.expectation import Expectation
 
 rng = np.random.default_rng(0)
 STEPS = np.arange(40.0)[:, None]
@@ -247,3 +249,27 @@ def test_em_learns_a_small_noise_on_a_steep_trend():
     fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], **options)
     squares = np.linalg.lstsq(time ** [0, 1], noise)[1]
     assert_allclose(fitted.params["scale"], np.sqrt(squares / (len(time) - 2)), 1e-6)
+
+
+def test_a_long_chain_far_from_zero_in_windows():
+    X = [5e6 + np.cumsum(rng.normal(0, 0.02, (length, 1)), 0) for length in (700, 40, 257, 1, 520)]
+    for step in (0.01, 1e-9):  # Windows forget their ends under the first, and never under the second.
+        energy = local_level().with_params({"step": step, "noise": 0.02}).free_energy(X)
+        assert_allclose(energy, [float(level_energy(x, step, 0.02)) for x in X], 0, 1e-8)
+
+
+@fd.model(data={"u": "input", "y": "output"}, q=fd.mean_field(fd.posterior("slope", "covariance")))
+def robust_regression():
+    slope, covariance = fd.param("slope", (3, 2)), fd.param("covariance", (3, 3), positive_definite)
+    weight = fd.latent("weight", Gamma(3.0, 3.0))
+    fd.observe("y", MultivariateNormal(slope @ fd.given("u"), covariance / weight))
+
+
+def test_the_residual_form_takes_the_same_steps_as_expanded_squares(monkeypatch):
+    X = {"u": rng.normal(size=(20, 2)), "y": rng.normal(size=(20, 3))}
+    X["y"][np.arange(20), np.arange(20) % 3] = np.nan
+    expanded = fit(robust_regression(), X, max_iter=3, tol=0)
+    monkeypatch.setattr(em, "Expectation", lambda corpus, sweeps, *_, **__: Expectation(corpus, sweeps, True))
+    residual = fit(robust_regression(), X, max_iter=3, tol=0)
+    assert_allclose(residual.history, expanded.history, 1e-9)
+    assert_same_params(residual.params, expanded.params, 1e-7)

@@ -60,6 +60,12 @@ class Affine(NamedTuple):
     slopes: dict[str, Tensor]
     weighting: Weighting
 
+    def plus_whitened(self, other: Affine) -> Affine:
+        """r + W s, for another form s of the same latents and its W."""
+        whitened = other.weighting.whitened
+        slopes = {name: add([slope, whitened(other.slopes[name])]) for name, slope in self.slopes.items()}
+        return Affine([*self.constants, whitened(add(other.constants))], slopes, self.weighting)
+
     def mean(self, scope: Scope, instead: Mapping[str, Mean] | None = None) -> Tensor:
         """E[r], with the means of Q or those given `instead`.
 
@@ -115,6 +121,9 @@ class Residual:
     def forms(self, scope: Scope) -> list[Affine]:
         """The residual, and how it moves with a regression's uncertain parameters, which gaps cannot follow."""
         found = [self._affine(scope, self.parts, self.whitening.weighting(scope))]
+        before = scope.with_shared(scope.before)
+        if filling := self.whitening.filling(before):
+            found[0] = found[0].plus_whitened(self._affine(before, self.parts, filling))
         if self.deviations:
             found.append(self._affine(scope, self.deviations, self.whitening.weighting(scope, marginal=False)))
         return found

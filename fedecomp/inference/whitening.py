@@ -117,6 +117,10 @@ class Whitening:
             return Weighting()
         return Weighting(self.event, self._on_event(self._whitener(scope, self._known(scope) if marginal else None)))
 
+    def filling(self, before: Scope) -> Weighting | None:
+        """The map from a residual under the old parameters to what filling its gaps adds, if they are filled."""
+        return None
+
     def _count(self, scope: Scope) -> Tensor:
         known = self._known(scope)
         return Tensor(np.float64(self.quadratic.size)) if known is None else known.sum(["%1"])
@@ -144,8 +148,8 @@ class Whitening:
 class Completion(Whitening):
     """For the M-step of a vector, which must be linear in the precision: M is the precision matrix.
 
-    With S the covariance and P the precision of the known entries, both under the old parameters, W = S P fills the
-    gaps with their expectation, around which they have the covariance S - S P S.
+    With S the covariance and P the precision of the known entries, both under the old parameters, the old residual
+    r has the expectation S P r, and its gaps have the covariance S - S P S.
     """
 
     def _by_moments(self) -> bool:
@@ -159,10 +163,12 @@ class Completion(Whitening):
 
     def weighting(self, scope: Scope, marginal: bool = True) -> Weighting:
         assert self.expected_matrix is not None
-        known, fill = self._known(scope), None
-        if marginal and known is not None:
-            fill = self._on_event(self._regression(scope.with_shared(scope.before), known)[0])
-        return Weighting(self.event, fill, at_observed(scope, self.expected_matrix.compute(scope)))
+        return Weighting(self.event, None, at_observed(scope, self.expected_matrix.compute(scope)))
+
+    def filling(self, before: Scope) -> Weighting | None:
+        if (known := self._known(before)) is None:
+            return None
+        return Weighting(self.event, self._on_event(add([self._regression(before, known)[0], self.identity.scale(-1)])))
 
     def _gap_covariance(self, scope: Scope) -> Tensor:
         if (known := self._known(scope)) is None:
