@@ -237,7 +237,8 @@ def test_a_nearly_singular_cholesky_factor():
         fd.observe("x", MultivariateNormal(fd.param("mean", (2,)), scale_tril=root))
 
     expected = np.log(root[1, 1]) - stats.norm.logpdf(draws).sum(1)
-    assert_allclose(collinear().with_params({"mean": np.zeros(2)}).free_energy(draws @ root.T), expected, 0, 1e-9)
+    # The data's last bit is 1e-6 of the narrow deviation.
+    assert_allclose(collinear().with_params({"mean": np.zeros(2)}).free_energy(draws @ root.T), expected, 0, 1e-6)
 
 
 def test_em_learns_a_small_noise_on_a_steep_trend():
