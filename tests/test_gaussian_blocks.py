@@ -24,7 +24,7 @@ SYSTEM = {
 }
 SEQUENCES = [rng.normal(size=(length, 3)) for length in (6, 1, 4, 7)]
 GAPPY = [x.copy() for x in SEQUENCES]
-GAPPY[0][2] = GAPPY[2][0, 1] = GAPPY[3][-1] = np.nan
+GAPPY[0][2] = GAPPY[2][0, 1] = GAPPY[3][-2] = np.nan
 
 
 def dense_system(x, params=SYSTEM):

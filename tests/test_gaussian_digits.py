@@ -274,3 +274,14 @@ def test_the_residual_form_takes_the_same_steps_as_expanded_squares(monkeypatch)
     residual = fit(robust_regression(), X, max_iter=3, tol=0)
     assert_allclose(residual.history, expanded.history, 1e-9)
     assert_same_params(residual.params, expanded.params, 1e-7)
+
+
+def test_a_prior_far_from_the_data():
+    @fd.model()
+    def held_back():
+        fd.observe("x", Normal(fd.param("mean", (), prior=Normal(0.0, 2.0)), 1e9))
+
+    X = 1e9 + rng.normal(size=5)
+    fitted = fit(held_back(), X, max_iter=2, tol=0)
+    mean = fitted.params["mean"]
+    assert_allclose(fitted.history[-1], -stats.norm(0, 2).logpdf(mean) - stats.norm(mean, 1e9).logpdf(X).sum(), 0, 1e-9)

@@ -186,8 +186,21 @@ def _deviation(source: Atom, names: set[str]) -> Atom:
     return replace(source, compute=compute, axes=(*source.axes, _NOISE))
 
 
+def _subtracted(plan: Plan, parts: Sequence[Monomial]) -> list[Monomial]:
+    """A prior's value and mean as one part. Both are parameters, so they can be subtracted before they are squared."""
+
+    def compute(scope: Scope) -> Tensor:
+        return add(source(scope).scale(sign) for sign, (source,) in parts)
+
+    sources = [source for _, (source,) in parts]
+    return [(1, (atom(plan, compute, (name for a in sources for name in a.inputs), sources[0].axes),))]
+
+
 def gaussian_density(plan: Plan, factor: Factor) -> Density:
     quadratic = Quadratic(plan, factor)
     parts, (precision, logs) = quadratic.parts(), quadratic.of_spread()
+    means = tuple(atoms[0] for _, atoms in parts)
+    if factor.variable.shared:
+        parts = _subtracted(plan, parts)
     terms = collect(factor, quadratic.packed(precision, quadratic.square(parts) + quadratic.uncertainty(parts)) + logs)
-    return Density(factor, terms, terms, tuple(atoms[0] for _, atoms in parts))
+    return Density(factor, terms, terms, means)
