@@ -134,15 +134,22 @@ def check_inference(judge, fitted, X, evidence, rng):
     return "exact" if exact else "point" if any(block.kind == "point" for block in q.blocks) else "bound"
 
 
-def check(model, params, X, qs, seed=0):
+def possible_samples(judge, params, X, draw, rng):
+    """The samples that no zero rules out. If there are none, others are drawn, ever shorter."""
+    longest = X[0]
+    for limit in [3] * 5 + [2] * 10 + [1] * 100:
+        if possible := [sample for sample in X if judge.joint(params, sample).evidence() < np.inf]:
+            return possible
+        plates = list(inspect.signature(draw).parameters)[1:]
+        X = [draw(rng, *(min(limit, judge.length(plate, longest)) for plate in plates)) for _ in range(2)]
+    raise AssertionError("no sample has any probability")
+
+
+def check(model, params, X, qs, draw=None, seed=0):
     """Check one program, and return the kind of its Q. The seed chooses among the ways to ask for results."""
     judge, rng = Judge(model, X), np.random.default_rng([seed, 1])
-    before = judge.evidence(params)
-    possible = before < np.inf  # Zeros can rule a random sample out.
-    if not possible.any():
-        return "impossible"
-    judge.samples = X = [sample for sample, keep in zip(X, possible, strict=True) if keep]
-    model, before = first_accepted(judge, model, qs, X), before[possible]
+    judge.samples = X = possible_samples(judge, params, X, draw, rng)
+    model, before = first_accepted(judge, model, qs, X), judge.evidence(params)
     # Gradient steps take the longest to compile, so most programs hold those parameters.
     slow = [variable.name for variable in model.explain(X).variables if "L-BFGS" in variable.update]
     fixed = slow if rng.random() < 0.7 else []
@@ -179,14 +186,14 @@ def check_hostile(model, draw, X, qs, kind, seed):
 
 
 def script(seed, size=USUAL_SIZE):
-    return f"{random_program(seed, size)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, seed={seed}))\n"
+    return f"{random_program(seed, size)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, draw, seed={seed}))\n"
 
 
 def check_seed(seed, hostile=0, size=USUAL_SIZE):
     """Check the program of one seed, also on that many kinds of hostile data. Returns the kind of its Q."""
     program = {"__name__": f"seed{seed}"}
     exec(compile(random_program(seed, size), f"seed {seed}", "exec"), program)
-    kind = check(*(program[name] for name in ("model", "params", "X", "qs")), seed)
+    kind = check(*(program[name] for name in ("model", "params", "X", "qs", "draw")), seed)
     for name in np.roll(list(HOSTILE), -seed)[:hostile]:
         try:
             check_hostile(*(program[key] for key in ("model", "draw", "X", "qs")), name, seed)

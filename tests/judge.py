@@ -60,6 +60,8 @@ def _log_density(distribution, value, known):
     """log p of the entries of `value` that are `known`, with the others marginalised."""
     while isinstance(distribution, distributions.Independent | distributions.ExpandedDistribution):
         distribution = distribution.base_dist
+    if isinstance(distribution, distributions.MultinomialLogits):  # It gives NaN for no count at a logit of -inf.
+        distribution = distributions.MultinomialProbs(distribution.probs, distribution.total_count)
     if known is not None and isinstance(distribution, distributions.MultivariateNormal):
         # An unknown entry is replaced by an independent standard Normal at 0, whose density is then taken out.
         both = known[..., :, None] & known[..., None, :]
