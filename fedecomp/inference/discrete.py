@@ -41,11 +41,23 @@ from fedecomp.tensors import (
 # By itemsize, the least scaled normaliser beside which whatever underflowed weighs less than rounding.
 _LEAST = {8: 1e-250, 4: 1e-28}
 _SOUND = 1e18
+# Up to this many probabilities of one variable stay apart. Every statistic would contract each of them again.
+_UNBUILT = 4
 
 
 def log_of(potential: Potential) -> Tensor:
     assert potential.log is not None or potential.scaled is not None
     return potential.log or potential.scaled.map(safe_log)  # type: ignore[union-attr]
+
+
+def _fewer(bucket: Sequence[Potential], plates: tuple[str, ...]) -> list[Potential]:
+    """The same product in fewer probabilities: logarithms where they are known, and the rest multiplied by shape."""
+    logs = [replace(potential, scaled=None) for potential in bucket if potential.log is not None]
+    alike: dict[frozenset[str], list[Tensor]] = {}
+    for potential in bucket:
+        if potential.log is None and potential.scaled is not None:
+            alike.setdefault(frozenset(potential.scaled.dims), []).append(potential.scaled)
+    return [*logs, *(Potential(None, plates, multiply(tensors)) for tensors in alike.values())]
 
 
 class Elimination:
@@ -82,6 +94,8 @@ class Elimination:
         self, bucket: Sequence[Potential], plates: tuple[str, ...], masks: Sequence[Tensor] = ()
     ) -> list[tuple[Tensor, Potential]]:
         """The bucket as probabilities of at most 1, each with its potential. What was divided out is sent on."""
+        if sum(potential.scaled is not None for potential in bucket) > _UNBUILT:
+            bucket = _fewer(bucket, plates)
         found = [(potential.scaled, potential) for potential in bucket if potential.scaled is not None]
         for log in (t.map(materialised) for t in add_nested(log_of(p) for p in bucket if p.scaled is None)):
             top = log.max(dim for dim in log.dims if is_state(dim) and self.scope.graph[dim].plates == plates)
