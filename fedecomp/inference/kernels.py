@@ -41,11 +41,11 @@ def parameter_jit(plan: Plan, function: Callable[..., Any]) -> Any:
 
 def inline_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that is called both by itself and inside compiled code, of which it then becomes a part."""
-    alone, inside = Compiled(function), jax.jit(function, inline=True)
+    alone = Compiled(function)
 
     def call(*arguments: Any) -> Any:
         is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
-        return (inside if is_traced else alone)(*arguments)
+        return (function if is_traced else alone)(*arguments)
 
     return call
 

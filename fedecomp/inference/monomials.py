@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ class Term:
     atoms: tuple[Atom, ...]
     parts: tuple[Monomial, ...]
 
-    @property
+    @cached_property
     def table_inputs(self) -> frozenset[str]:
         return frozenset(name for _, atoms in self.parts for a in atoms for name in a.inputs if not is_plate(name))
 
