@@ -186,7 +186,9 @@ def check_hostile(model, draw, X, qs, kind, seed):
 
 
 def script(seed, size=USUAL_SIZE):
-    return f"{random_program(seed, size)}\nfrom fuzz import check\n\nprint(check(model, params, X, qs, draw, seed={seed}))\n"
+    """A program with the call that checks it."""
+    call = f"print(check(model, params, X, qs, draw, seed={seed}))"
+    return f"{random_program(seed, size)}\nfrom fuzz import check\n\n{call}\n"
 
 
 def check_seed(seed, hostile=0, size=USUAL_SIZE):
