@@ -240,7 +240,9 @@ class _Chain:
         found = recursions.logarithmic(*arrays)
         posterior, ahead = (_named(x, self.now, self.time, self.batch) for x in (found.posterior, found.ahead))
         top, total = (_named(x, self.before, self.time, self.batch) for x in (found.top, found.total))
-        weights = Exponential((transition, ahead, top.scale(-1)), self.variable.time)
+        weights: Tensor | Exponential = Exponential((transition, ahead, top.scale(-1)), self.variable.time)
+        if found.weights is not None:
+            weights = _named(found.weights, self.time, self.now, self.before, self.batch)
         self.single = (posterior,)
         self.double = (lift(jnp.divide, self._earlier(posterior), total), weights)
 

@@ -26,6 +26,8 @@ _LANES = {"cpu": 64, "other": 16384}
 _BURN_IN = 64
 # A step over this few numbers is written out. On a CPU the whole scan is then one loop, which segments cannot beat.
 _TINY = 6
+# On logarithms, the weights of up to this many pairs of states are kept. More are computed again on each use.
+_KEPT_PAIRS = 2**22
 
 
 def _push(matrix: Any, vector: Any) -> Any:
@@ -152,19 +154,21 @@ def _in_segments(emission: Any, transition: Any, valid: Any | None, segments: in
 
 
 class Logarithmic(NamedTuple):
-    """All but `log_z` are (S, T, B). q(z_t = j | z_t-1 = i) = exp(transition[i, j] + ahead[j] - top[i]) / total[i].
+    """Arrays of (S, T, B), by which q(z_t = j | z_t-1 = i) = exp(transition[i, j] + ahead[j] - top[i]) / total[i].
 
     Attributes:
         ahead: For each state of a step, the log weight of that step's emission and of all that follows.
         top, total: For each state of the step before, the normaliser in two parts, as in a stable softmax.
         log_z: (T, B), each step's share of log Z.
+        weights: (T, next, previous, B), the exponential above; None where that would be large.
     """
 
-    posterior: Any
-    ahead: Any
-    top: Any
-    total: Any
-    log_z: Any
+    posterior: Any = None
+    ahead: Any = None
+    top: Any = None
+    total: Any = None
+    log_z: Any = None
+    weights: Any = None
 
 
 def _by_step(transition: Any) -> Callable[[Any], Any]:
@@ -175,40 +179,43 @@ def _by_step(transition: Any) -> Callable[[Any], Any]:
     return lambda _: flipped
 
 
-def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool) -> tuple[Any, Any, Any, Any]:
-    """`Logarithmic`'s ahead, top, total and log_z, with the steps first. With `best`, maxima replace the sums."""
-    transition_at = _by_step(transition)
+def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool) -> Logarithmic:
+    """With the steps first, and no posterior yet. With `best`, maxima replace the sums, and only `ahead` is kept."""
+    transition_at, few = _by_step(transition), emission.size * len(emission) <= _KEPT_PAIRS
 
     def step(beta: Any, inputs: Any) -> Any:
         t, emitted, is_valid = inputs
         ahead = emitted + beta
         scores = transition_at(t) + ahead[:, None]
-        top = scores.max(0)
-        total = None if best else jnp.exp(scores - top).sum(0)
-        earlier = top if total is None else top + jnp.log(total)
+        earlier = top = scores.max(0)
+        found = Logarithmic(ahead=ahead)
+        if not best:
+            weights = jnp.exp(scores - top)
+            found = found._replace(top=top, total=weights.sum(0), weights=weights if few else None)
+            earlier = top + jnp.log(found.total)
         log_z = earlier.max(0)
         beta = earlier - log_z if is_valid is None else jnp.where(is_valid, earlier - log_z, 0)
-        return beta, (ahead, None if best else top, total, log_z)
+        return beta, found._replace(log_z=log_z)
 
     inputs = np.arange(emission.shape[1], dtype=np.int32), emission.swapaxes(0, 1), valid
-    ahead, top, total, log_z = lax.scan(step, jnp.zeros_like(emission[:, 0]), inputs, reverse=True)[1]
-    return ahead, top, total, log_z.at[0].set(normalise(ahead[0], 0, best)[1])
+    found = lax.scan(step, jnp.zeros_like(emission[:, 0]), inputs, reverse=True)[1]
+    return found._replace(log_z=found.log_z.at[0].set(normalise(found.ahead[0], 0, best)[1]))
 
 
 def logarithmic(emission: Any, transition: Any, valid: Any | None) -> Logarithmic:
-    """The recursion on logarithms, exact at any range. It holds one step's (S, S, B) at a time."""
-    ahead, top, total, log_z = _back_on_logs(emission, transition, valid, best=False)
-    transition_at, first = _by_step(transition), normalise(ahead[0], 0, False)[0]
+    """The recursion on logarithms, exact at any range."""
+    found, transition_at = _back_on_logs(emission, transition, valid, best=False), _by_step(transition)
 
     def step(posterior: Any, inputs: Any) -> Any:
-        t, ahead, top, total = inputs
-        following = (jnp.exp(transition_at(t) + ahead[:, None] - top) * (posterior / total)).sum(1)
-        posterior = jnp.where(t == 0, posterior, following)
+        t, here = inputs
+        weights = jnp.exp(transition_at(t) + here.ahead[:, None] - here.top) if here.weights is None else here.weights
+        posterior = jnp.where(t == 0, posterior, (weights * (posterior / here.total)).sum(1))
         return posterior, posterior
 
-    posterior = lax.scan(step, first, (np.arange(len(ahead), dtype=np.int32), ahead, top, total))[1]
-    posterior, ahead, top, total = (x.swapaxes(0, 1) for x in (posterior, ahead, top, total))
-    return Logarithmic(posterior, ahead, top, total, log_z)
+    first = normalise(found.ahead[0], 0, False)[0]
+    posterior = lax.scan(step, first, (np.arange(len(found.ahead), dtype=np.int32), found))[1]
+    posterior, ahead, top, total = (x.swapaxes(0, 1) for x in (posterior, found.ahead, found.top, found.total))
+    return found._replace(posterior=posterior, ahead=ahead, top=top, total=total)
 
 
 def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any]:
@@ -216,7 +223,7 @@ def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any
 
     No back-pointers are stored: the way forward works out the one that it follows, from one row of the transition.
     """
-    ahead, _, _, log_z = _back_on_logs(emission, transition, valid, best=True)
+    found = _back_on_logs(emission, transition, valid, best=True)
     transition = transition if transition.ndim == 4 else jnp.atleast_3d(transition)
 
     def step(state: Any, inputs: Any) -> Any:
@@ -227,7 +234,7 @@ def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any
         return state, state
 
     start = jnp.zeros(emission.shape[2], np.int32)
-    return lax.scan(step, start, (np.arange(len(ahead), dtype=np.int32), ahead))[1], log_z
+    return lax.scan(step, start, (np.arange(len(found.ahead), dtype=np.int32), found.ahead))[1], found.log_z
 
 
 def normalise(log: Any, axis: int, best: bool) -> tuple[Any, Any]:
