@@ -179,6 +179,11 @@ def _by_step(transition: Any) -> Callable[[Any], Any]:
     return lambda _: flipped
 
 
+def _total(pairs: Any, axis: int) -> Any:
+    """Sum (S, S, B) over one state. The selection keeps XLA from taking an exponential into the sum, which is slow."""
+    return jnp.where(pairs == 0, 0, pairs).sum(axis)
+
+
 def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool) -> Logarithmic:
     """With the steps first, and no posterior yet. With `best`, maxima replace the sums, and only `ahead` is kept."""
     transition_at, few = _by_step(transition), emission.size * len(emission) <= _KEPT_PAIRS
@@ -191,7 +196,7 @@ def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool)
         found = Logarithmic(ahead=ahead)
         if not best:
             weights = jnp.exp(scores - top)
-            found = found._replace(top=top, total=weights.sum(0), weights=weights if few else None)
+            found = found._replace(top=top, total=_total(weights, 0), weights=weights if few else None)
             earlier = top + jnp.log(found.total)
         log_z = earlier.max(0)
         beta = earlier - log_z if is_valid is None else jnp.where(is_valid, earlier - log_z, 0)
@@ -209,7 +214,7 @@ def logarithmic(emission: Any, transition: Any, valid: Any | None) -> Logarithmi
     def step(posterior: Any, inputs: Any) -> Any:
         t, here = inputs
         weights = jnp.exp(transition_at(t) + here.ahead[:, None] - here.top) if here.weights is None else here.weights
-        posterior = jnp.where(t == 0, posterior, (weights * (posterior / here.total)).sum(1))
+        posterior = jnp.where(t == 0, posterior, _total(weights * (posterior / here.total), 1))
         return posterior, posterior
 
     first = normalise(found.ahead[0], 0, False)[0]
