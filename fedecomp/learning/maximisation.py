@@ -20,7 +20,8 @@ from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.learning.gradient import GradientUpdate
 from fedecomp.learning.limits import check_matrices, check_searched_regression
 from fedecomp.learning.priors import Smoothing, default_log_prior
-from fedecomp.learning.regression import RegressionUpdate, find_blocks, is_solvable
+from fedecomp.learning.regression import RegressionUpdate, is_solvable
+from fedecomp.learning.regression_blocks import find_blocks
 from fedecomp.learning.updates import ConjugateUpdate, Objective, Uncertainty, Updated
 from fedecomp.plan import Plan, Rule
 from fedecomp.tensors import SAMPLE, Tensor, contract

@@ -14,100 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from fedecomp.inference.kernels import inline_jit, parameter_jit
+from fedecomp.inference.kernels import inline_jit
 from fedecomp.inference.network import Network
-from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Shared
 from fedecomp.learning.updates import Energy, Objective, Uncertainty, Updated, with_values
-from fedecomp.tensors import few_at_a_time, is_axis
+from fedecomp.tensors import few_at_a_time
 
 # By itemsize, what is added to a Hessian with a unit diagonal. It only shortens steps that the data does not determine.
 _RIDGE = {8: 1e-11, 4: 1e-5}
 _SECOND_RIDGE = 1e-9
 _PRODUCTS_AT_ONCE = 64
 _HESSIAN_CELLS, _HESSIAN_WORK = 2**28, 2**39
-
-
-def _reach(network: Network, names: Sequence[str]) -> list[tuple[int, str, np.ndarray | None]]:
-    """For each Gaussian factor, parameter and part of its mean: the element that each entry of each draw reads.
-
-    It is -1 for none. The array is None if that cannot be told, because an entry reads several or depends on the data.
-    """
-    graph, rng = network.graph, np.random.default_rng(0)
-    densities = network.touching(names)
-    cases = [
-        (i, name, atom) for i, d in enumerate(densities) for atom in d.means for name in names if name in atom.inputs
-    ]
-
-    def probe(values: dict[str, Any], powers: dict[str, Any]) -> list[Any]:
-        zeros = {name: np.zeros(variable.shape) for name, variable in graph.variables.items()}
-        results = []
-        for i, name, atom in (case for case in cases if not case[2].local):
-            batch = densities[i].factor.batch_dims
-            scope = Scope(network.plan, Shared(values, {}, {}, zeros, zeros))
-            draws = {
-                dim: n
-                for part in densities[i].means
-                if not part.local
-                for dim, n in part(scope).sizes.items()
-                if not is_axis(dim)
-            }
-
-            def entries(
-                x: Any, name: str = name, atom: Any = atom, rows: Any = draws | batch, scope: Scope = scope
-            ) -> Any:
-                tensor = atom(scope.with_shared(with_values(scope.shared, {name: x})))
-                return tensor.expand(rows | tensor.sizes).data.reshape(math.prod(rows.values()), -1)
-
-            results.append(jax.vmap(lambda t, f=entries, x=values[name]: jax.jvp(f, (x,), (t,))[1])(powers[name]))
-        return results
-
-    values = {name: rng.uniform(0.5, 1, v.shape) for name, v in graph.variables.items() if v.shared}
-    numbers = {name: np.arange(1.0, graph[name].size + 1).reshape(graph[name].shape) for name in names}
-    powers = {name: np.stack([x**0, x, x**2]) for name, x in numbers.items()}
-    probed, found = iter(parameter_jit(network.plan, probe)(values, powers)), []
-    for i, name, atom in cases:
-        index = None
-        if not atom.local:
-            one, first, second = np.asarray(next(probed))
-            index = np.rint(first / np.where(one == 0, 1, one))
-            single = np.allclose(first, one * index, 1e-12, 0) and np.allclose(second, one * index**2, 1e-12, 0)
-            index = index.astype(int) - 1 if single else None
-        found.append((i, name, index))
-    return found
-
-
-def find_blocks(network: Network, names: Sequence[str]) -> np.ndarray:
-    """(blocks, width) positions in the parameters laid end to end.
-
-    Padding, and no masked element, holds their count.
-    """
-    graph = network.graph
-    starts = dict(zip(names, np.cumsum([0, *(graph[name].size for name in names)]), strict=False))
-    total = nodes = sum(graph[name].size for name in names)
-    reach, edges = _reach(network, names), [np.zeros((2, 0), int)]
-    for factor in {i for i, _, _ in reach}:
-        parts = [(name, index) for i, name, index in reach if i == factor]
-        known = [(name, index) for name, index in parts if index is not None]
-        for name, index in known if len(known) == len(parts) else ():
-            rows, entries = np.nonzero(index >= 0)
-            edges.append(np.stack([nodes + rows, starts[name] + index[rows, entries]]))
-        for name, _ in parts if len(known) < len(parts) else ():
-            edges.append(np.stack(np.broadcast_arrays(nodes, starts[name] + np.arange(graph[name].size))))
-        nodes += max((len(index) for _, index in known), default=1)
-    pairs = np.concatenate(edges, 1)
-    labels = connected_components(coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (nodes, nodes)), directed=False)[1]
-    free = np.flatnonzero(
-        np.concatenate([np.ones(v.size) if v.mask is None else v.mask.ravel() for v in map(graph.__getitem__, names)])
-    )
-    block = np.unique(labels[free], return_inverse=True)[1]
-    order, counts = np.argsort(block, kind="stable"), np.bincount(block, minlength=1)
-    members = np.full((len(counts), max(1, counts.max())), total)
-    members[block[order], np.arange(len(free)) - np.repeat(np.cumsum(counts) - counts, counts)] = free[order]
-    return members
 
 
 def is_solvable(members: np.ndarray) -> bool:
