@@ -32,7 +32,9 @@ class Exponential:
     along: str = field(metadata={"static": True})
 
     def built(self) -> Tensor:
-        return lift(lambda *logs: jnp.exp(jnp.minimum(functools.reduce(jnp.add, logs), 0)), *self.logs)
+        whole = lift(lambda *logs: jnp.exp(jnp.minimum(functools.reduce(jnp.add, logs), 0)), *self.logs)
+        # The selection keeps XLA from taking the exponential into a sum, where it is several times slower.
+        return whole.map(lambda x: jnp.where(x == 0, 0, x))
 
     def contracted(self, partial_sum: Callable[[list[Tensor], Cut], Tensor], keep: Collection[str]) -> Tensor:
         """Put together `partial_sum(tensors whose product is a slab of this, cut)` over all slabs.
