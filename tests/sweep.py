@@ -39,7 +39,8 @@ REAL_STATES = 3
 CROPS = 100  # Of each class, for training and again for testing.
 BINS = 4
 RANDOM_SHAPE = (40, 2, 3)  # Samples, rows, columns.
-RANDOM_OPTIONS = {"max_iter": 4, "tol": 0, "infer_sweeps": 10}
+# A held-out part saves the fits of cross-validation, which the real data sets cover.
+RANDOM_OPTIONS = {"max_iter": 4, "tol": 0, "infer_sweeps": 10, "generative_size": 0.7}
 
 
 class Task(NamedTuple):

@@ -14,7 +14,7 @@ from test_data_categories import check_counts, codes, settle
 
 from fedecomp.data import count_samples, take_samples
 from fedecomp.errors import DataError
-from fedecomp.models import gaussian_mixture
+from fedecomp.models import discrete_network, gaussian_hmm, gaussian_mixture
 
 LIBRARIES = {
     "pandas": lambda columns: pa.table(columns).to_pandas(),
@@ -144,3 +144,25 @@ def test_every_sparse_format(kind, layout):
     check_counts({"x": take_samples(X, [3, 0, 3, 1])}, TABLE[[3, 0, 3, 1]], "token", "token")
     check_counts([X] * 4, [TABLE] * 4, "region token", "region token")
     np.testing.assert_array_equal(cells(encode(X, "f")), TABLE)
+
+
+@pytest.mark.parametrize("column", [pl.Series, list, lambda cells: pd.array(cells, "Int64")])
+def test_long_ids_are_never_rounded_to_one_label(column):
+    model, ids = discrete_network([], nodes=["id"]), [2**60 + 1, 2**60 + 2, 2**60 + 3]
+    assert "3 states" in model.explain({"id": column(ids)})
+    assert "3 states" in model.explain({"id": [*map(str, ids), None]})
+    with pytest.raises(DataError, match="more digits than float64 holds"):
+        model.explain({"id": column([*ids, None])})
+
+
+def test_a_row_of_a_table_is_matched_by_name():
+    table = pd.DataFrame(np.random.default_rng(0).normal([0, 9], size=(20, 2)), columns=["a", "b"])
+    fitted = gaussian_mixture(1).fit(table)
+    assert fitted.free_energy([table[["b", "a"]].iloc[0]]) == pytest.approx(fitted.free_energy(table.to_numpy())[:1])
+
+
+def test_records_inside_a_column_are_refused():
+    with pytest.raises(DataError, match="records with named fields"):
+        gaussian_hmm(2).explain(pl.DataFrame({"x": [[{"a": 0.5, "b": 1.5}] * 3]}))
+    with pytest.raises(DataError, match="records with named fields"):
+        discrete_network([], nodes=["a"]).explain(pa.Table.from_pandas(pd.DataFrame({"a": pd.cut([1, 2, 3], 2)})))

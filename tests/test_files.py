@@ -170,3 +170,11 @@ def test_a_body_that_computes_the_same_is_accepted(saved):
     """The stored file is a copy of `saved`, so it also fails if the probes of format version 2 change."""
     for path in (saved[0], FILES / "version2-constants.fedecomp"):
         assert_allclose(fd.load(path, model=constants(**CONSTANTS, respelled=True)).free_energy(SAMPLES), saved[1])
+
+
+def test_classes_that_are_dates_come_back_as_text(tmp_path):
+    days = np.array(["2020-01-01", "2020-01-02"], "datetime64[D]").repeat(5)
+    classifier = fd.GenerativeClassifier(fd.models.gaussian_mixture(1)).fit(np.arange(10.0)[:, None], days)
+    classifier.save(tmp_path / "days")
+    means = {day: fit.params["mean"].item() for day, fit in fd.load(tmp_path / "days").items()}
+    assert means == pytest.approx({"2020-01-01": 2, "2020-01-02": 7})

@@ -14,7 +14,7 @@ from fedecomp.data.forms import is_list
 from fedecomp.data.inputs import Axes, Label
 from fedecomp.data.labels import factorize, plain, show
 from fedecomp.data.stores import UNKNOWN, Compressed, Length, Ragged, Stack, Store, unmask
-from fedecomp.data.tables import Table, as_column, as_table, categories_of, cells_of, holds_numbers
+from fedecomp.data.tables import Table, as_column, as_table, categories_of, cells_of, holds_numbers, row_labels
 from fedecomp.errors import DataError
 
 
@@ -124,6 +124,10 @@ class Reader:
         if (column := as_column(value)) is not None:
             self._note_categories(categories_of(column))
             value = cells_of(column)
+            # A table's row is matched by name, as the table would be.
+            is_row = row is not None and self.wanted is not None and value.ndim == self.rank == 1
+            if is_row and not set(names := row_labels(column)).isdisjoint(self.wanted or ()):
+                return self._arranged(value[None], names)[0]
         elif (table := as_table(value)) is not None:
             return self._from_table(table)
         if row is not None and _holds_rows(value):

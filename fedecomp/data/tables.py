@@ -163,17 +163,38 @@ def categories_of(column: nw.Series) -> list | None:
     if (categories := getattr(native_dtype, "categories", None)) is not None:
         return list(categories)
     array = column.to_arrow()
-    return [label for chunk in getattr(array, "chunks", [array]) for label in chunk.dictionary.to_pylist()]
+    labels = [label for chunk in getattr(array, "chunks", [array]) for label in chunk.dictionary.to_pylist()]
+    if any(isinstance(label, dict) for label in labels):
+        raise _holds_records(column)
+    return labels
+
+
+def _holds_records(column: nw.Series) -> DataError:
+    return DataError(
+        f"The column {column.name!r} holds records with named fields. Give each field a column of its own, pass "
+        "sequences of records as a list of tables, or turn labels such as intervals into text."
+    )
 
 
 def cells_of(column: nw.Series) -> np.ndarray:
     """A column as an array with NaN or None for nulls. Cells that are lists become arrays."""
     dtype = column.dtype
+    innermost: Any = dtype
+    while isinstance(innermost, nw.List | nw.Array):
+        innermost = innermost.inner
+    if innermost == nw.Struct:
+        raise _holds_records(column)
     if dtype == nw.Boolean and column.null_count():
         return column.cast(nw.Float64).to_numpy()
     if _is_number(dtype) or dtype in (nw.String, nw.List, nw.Array, nw.Object, nw.Unknown):
         return column.to_numpy()
     return np.fromiter(column.to_list(), object, len(column))
+
+
+def row_labels(column: nw.Series) -> tuple[str, ...]:
+    """The text in a pandas column's index. Of a row that was taken from a table, these are the table's columns."""
+    index = nw.maybe_get_index(column)
+    return () if index is None or index.dtype.kind != "O" else tuple(map(str, index))
 
 
 def distinct_cells(column: nw.Series) -> tuple[np.ndarray, list] | None:

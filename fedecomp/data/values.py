@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 
 from fedecomp.data.inputs import Block, Input, Support
-from fedecomp.data.labels import refuses_codes, show, translator
+from fedecomp.data.labels import number_of, refuses_codes, show, translator
 from fedecomp.data.padding import Coverage
 from fedecomp.data.stores import Length, Rows, Store, inside, pick, slabs
 from fedecomp.errors import DataError
@@ -39,8 +39,22 @@ class Values:
         self._unknown, self._known, self._example = 0, 0, ""
         for rows in slabs(range(store.count), store.cells()):
             self._check(rows)
+        if self.low <= self.high:
+            self._check_digits()
         if self._unknown:
             self._report_unknown()
+
+    def _check_digits(self) -> None:
+        """Long ids become floats when their column has a gap, and neighbours are then rounded to one label."""
+        spec, dtype = self.spec, self.store.dtype
+        if dtype.kind != "f" or not spec.inferred or not spec.labels:
+            return
+        longest = max(spec.labels[0], spec.labels[-1], key=lambda label: abs(number_of(label)))
+        if 2 ** (np.finfo(dtype).nmant + 1) <= abs(number_of(longest)) < math.inf:
+            raise DataError(
+                f"Input {spec.name!r} has labels such as {longest}, with more digits than {dtype} holds. It came as "
+                "floats, as whole numbers do beside a missing value or a column of floats. Read it as text."
+            )
 
     def _report_unknown(self) -> None:
         """A few new categories count as missing. If most values are new, the data is spelt in another way."""

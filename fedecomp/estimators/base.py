@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, check_memory
 
 from fedecomp.api import Fitted, Model, saving
 from fedecomp.data import count_samples
+from fedecomp.data.labels import plain
 from fedecomp.errors import DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
 from fedecomp.estimators.tables import as_data, record_table, shape_hints
@@ -90,7 +91,8 @@ class ModelEstimator(BaseEstimator):
     def save(self, path: saving.Path) -> None:
         """Write the fitted models to one file. `fd.load` gives them back by class. To store all, use joblib."""
         check_is_fitted(self, "models_")
-        classes = self.classes_.tolist() if hasattr(self, "classes_") and getattr(self, "per_class", True) else None
+        by_class = hasattr(self, "classes_") and getattr(self, "per_class", True)
+        classes = list(map(plain, self.classes_)) if by_class else None
         saving.save(path, self.models_[0].model, [fit.bound() for fit in self.models_], classes)
 
     def __sklearn_tags__(self) -> Tags:

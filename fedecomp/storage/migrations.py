@@ -65,6 +65,9 @@ def _from_version_1(header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> 
         return {**record, "stop_reason": reason, "fixed": [], "smoothing": _SMOOTHING}
 
     upgraded = {**header, "version": 1, "fits": [upgraded_run(record) for record in header["fits"]]}
+    classes = (header["classes"] or {}).get("list", [])
+    if any(isinstance(label, dict) and "opaque" in label for label in classes):
+        upgraded["classes"] = {"list": list(range(len(classes)))}
     if progress is not None:
         best = progress["best"] and upgraded_run(progress["best"])
         if best and not best["converged"]:
