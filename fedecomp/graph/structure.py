@@ -187,6 +187,10 @@ class Graph:
                 found[name].append(factor)
         return found
 
+    @cached_property
+    def factor_of(self) -> dict[Link, Factor]:
+        return {link: factor for factor in self.factors for link in factor.links}
+
     def children(self, name: str) -> list[Factor]:
         return [factor for factor in self.touching[name] if name in map(current, factor.parents)]
 

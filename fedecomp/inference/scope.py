@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -27,6 +28,7 @@ from fedecomp.tensors import (
     is_state,
     lift,
     materialised,
+    multiply,
     plate_dim,
     plate_dims,
 )
@@ -151,7 +153,38 @@ class Scope:
             else:
                 inputs[name] = self.value(name)
         given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
+        factor = self.graph.factor_of.get(link)
+        if factor is not None:
+            given |= self._stand_ins(factor, {name: x for name, x in given.items() if name not in replace})
+            time = factor.variable.time if factor.step == "rest" else ""
+            if time in ranges and not any(time in axes.values() for _, axes in link.lookups):
+                given[time] = Tensor(np.maximum(np.arange(ranges.pop(time), dtype=np.int32), 1), (time,))
         return links.evaluate(link, given, ranges, dims, droppable, compute, run)
+
+    def _stand_ins(self, factor: Factor, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The data among a link's inputs, with an element where the factor holds put wherever it does not.
+
+        A link is evaluated at all elements and masked afterwards, which would keep a NaN. But its data need not be valid
+        in padding, beside a missing value, or at the first step under `then=`, where a time difference is 0.
+        """
+        variable = factor.variable
+        names = [name for name in inputs if self.graph[name].is_data and self.graph[name].plates == variable.plates]
+        if set(names) <= {variable.name}:
+            return {}
+        masks = [*self.masks(factor), *(mask for plate in variable.plates for mask in self.valid(plate_dim(plate)))]
+        if not masks:
+            return {}
+        elements = self.shape((), variable.plates)
+        holds = multiply(masks).max(variable.dims).expand(elements).data > 0
+
+        def filled(tensor: Tensor) -> Tensor:
+            own = {dim: size for dim, size in tensor.sizes.items() if dim not in elements}
+            data = tensor.expand(own | elements).data
+            stand_in = jnp.where(holds.any(), data.reshape(*own.values(), -1)[..., holds.argmax()], 1)
+            stand_in = stand_in.astype(data.dtype).reshape(*own.values(), *[1] * holds.ndim)
+            return Tensor(jnp.where(holds, data, stand_in), (*own, *elements))
+
+        return {name: filled(inputs[name]) for name in names}
 
     def marginal(self, dims: Iterable[str]) -> list[Operand]:
         """Operands whose product, summed over any other states, is Q's marginal over these."""
