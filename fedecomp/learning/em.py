@@ -228,7 +228,8 @@ class Trainer:
             factors = sorted({factor.name for name in names for factor in self.plan.graph.touching[name]})
             raise NumericalError(
                 f"The parameters {names} of the factors {factors}, or their priors, stopped being finite at iteration "
-                f"{iteration}. The samples do not determine them: use a smoothing above 0, a prior, or fewer states."
+                f"{iteration}. The samples do not determine them: use a smoothing above 0, a prior, or fewer states. "
+                "Or a link has no finite gradient at some of the data, as a power or a root has none at 0."
             )
         return found
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from numpyro.distributions import constraints
 
 from fedecomp.graph import Graph
@@ -21,6 +22,8 @@ from fedecomp.tensors import LOG_ZERO
 _LBFGS = optax.scale_by_lbfgs(memory_size=8)
 _ARMIJO = 1e-4
 _LONGEST_STEP = 5.0
+# Differences take two evaluations for each entry.
+MAX_DIFFERENCES = 1024
 # A loss above this holds some weight times log 0.
 _SWAMPED = -LOG_ZERO * 1e-12
 
@@ -36,12 +39,17 @@ class _Search(NamedTuple):
 
 
 class GradientUpdate:
-    """A backtracking search, written as one evaluation for each turn of a loop, which may pass over the data."""
+    """A backtracking search, written as one evaluation for each turn of a loop, which may pass over the data.
 
-    def __init__(self, graph: Graph, names: Sequence[str], tries: int, dtype: np.dtype) -> None:
+    JAX's gradient can be NaN where the function is smooth, as that of (k / dose) ** n is at a dose of 0. The parameters
+    then come back as NaN. With `by_differences`, such entries of the gradient are central differences instead.
+    """
+
+    def __init__(self, graph: Graph, names: Sequence[str], tries: int, dtype: np.dtype, by_differences: bool) -> None:
         self.variables, self.tries = [graph[name] for name in names], tries
         self.shapes = [free_shape(variable) for variable in self.variables]
         self.ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
+        self.by_differences = by_differences and self.ends[-1] <= MAX_DIFFERENCES
         self.resolution = 10 * np.finfo(dtype).eps
         self._turn, self._move = inline_jit(self._advance), inline_jit(self._at)
 
@@ -53,7 +61,19 @@ class GradientUpdate:
         return with_values(shared, values)
 
     def _probe(self, energy: Energy, shared: Shared, position: Any, length: Any, direction: Any) -> Any:
-        return jax.value_and_grad(lambda x: -energy(self._at(shared, x)))(position - length * direction)
+        def loss(x: Any) -> Any:
+            return -energy(self._at(shared, x))
+
+        point = position - length * direction
+        value, gradient = jax.value_and_grad(loss)(point)
+        if not self.by_differences:
+            return value, gradient
+        step = self.resolution ** (1 / 3)
+
+        def difference(i: Any) -> Any:
+            return (loss(point.at[i].add(step)) - loss(point.at[i].add(-step))) / (2 * step)
+
+        return value, jnp.where(jnp.isfinite(gradient), gradient, lax.map(difference, jnp.arange(len(point))))
 
     def _advance(self, search: _Search, loss: Any, gradient: Any) -> _Search:
         position = search.position - search.length * search.direction
@@ -70,7 +90,8 @@ class GradientUpdate:
         gain = jnp.where(is_swamped & jnp.isfinite(loss), by_slopes, search.loss - loss)
         better = (gain > _ARMIJO * search.length * search.slope) & jnp.isfinite(gradient).all()
         chosen = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, search._replace(length=search.length / 4))
-        return chosen._replace(tries=search.tries + 1)
+        is_stuck = (search.tries == 0) & jnp.isfinite(loss) & ~jnp.isfinite(gradient).all()
+        return chosen._replace(position=jnp.where(is_stuck, np.nan, chosen.position), tries=search.tries + 1)
 
     def _proceed(self, search: _Search) -> Any:
         gain = search.length * search.slope

@@ -64,7 +64,8 @@ def at_points(
 class Maximiser:
     """The rules for the parameters that are not `fixed`. `far` says that some regressor lies far from zero."""
 
-    def __init__(self, network: Network, fixed: Collection[str], far: bool) -> None:
+    def __init__(self, network: Network, fixed: Collection[str], far: bool, by_differences: bool = False) -> None:
+        self.far, self.by_differences = far, by_differences
         self.network, self.plan, self.fixed = network, network.plan, frozenset(fixed)
         check_matrices(self.plan, fixed)
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
@@ -79,6 +80,11 @@ class Maximiser:
         """The same rules, for after an E-step whose expanded squares cancelled."""
         return Maximiser(in_residual_form(self.network), self.fixed, far=True)
 
+    @functools.cached_property
+    def with_differences(self) -> Maximiser:
+        """The same rules, for where a gradient is not a number."""
+        return Maximiser(self.network, self.fixed, self.far, by_differences=True)
+
     def direct(self, names: Sequence[str]) -> list[Any]:
         return [density for density in self.network.touching(names) if density in self.network.direct]
 
@@ -90,7 +96,8 @@ class Maximiser:
             if is_solvable(members):
                 return RegressionUpdate(self.network, names, members, rule.posterior, far)
             check_searched_regression(self.plan, names, members.shape)
-        return GradientUpdate(self.plan.graph, names, _PASSES if self.direct(names) else _TRIES, self.network.dtype)
+        tries = _PASSES if self.direct(names) else _TRIES
+        return GradientUpdate(self.plan.graph, names, tries, self.network.dtype, self.by_differences)
 
     def _at(self, values: Mapping[str, Any], typical: dict[str, Any], units: dict[str, Any]) -> tuple[Shared, Tables]:
         regressions = [update for update in self.updates.values() if isinstance(update, RegressionUpdate)]
@@ -176,8 +183,13 @@ class Maximiser:
     def step(self, shared: Shared, statistics: Sequence[Tensor], smoothing: Smoothing, revisit: Revisit) -> Maximised:
         """One compiled call, unless some rule has to go back to the data."""
         if self.direct(self.free):
-            return self._step(shared, statistics, smoothing, revisit)
-        return self._fused(shared, statistics, smoothing)
+            found = self._step(shared, statistics, smoothing, revisit)
+        else:
+            found = self._fused(shared, statistics, smoothing)
+        searches = any(isinstance(update, GradientUpdate) for update in self.updates.values())
+        if searches and not self.by_differences and not np.asarray(found.finite).all():
+            return self.with_differences.step(shared, statistics, smoothing, revisit)
+        return found
 
 
 class _Objective(NamedTuple):

@@ -1,4 +1,4 @@
-"""A link may be undefined at elements where its factor does not hold."""
+"""A link may be undefined where its factor does not hold, and its gradient where the link is smooth."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +7,7 @@ from checks import fit
 from numpy.testing import assert_allclose
 from numpyro.distributions import Normal, StudentT
 from numpyro.distributions.constraints import positive
-from scipy import stats
+from scipy import optimize, stats
 
 import fedecomp as fd
 
@@ -66,3 +66,21 @@ def test_then_may_divide_by_the_step():
     y = np.random.default_rng(0).normal(size=(2, 5))
     expected = -stats.norm.logpdf(y[:, 0]) - stats.norm.logpdf(np.diff(y), 0, np.arange(1, 5) ** -0.5).sum(1)
     assert_allclose(settling().with_params({}).free_energy(y), expected, rtol=1e-10)
+
+
+@fd.model()
+def hill_curve():
+    half, steepness = fd.param("half", (), positive), fd.param("steepness", (), positive)
+    fd.observe("y", Normal(5 / (1 + (half / fd.given("dose")) ** steepness), 0.2))
+
+
+def test_a_gradient_that_is_not_a_number_does_not_freeze_the_fit():
+    dose = np.repeat([0, 0.5, 1, 2, 4, 8], 8)
+
+    def curve(dose, half, steepness):
+        return 5 * dose**steepness / (half**steepness + dose**steepness)
+
+    y = np.random.default_rng(0).normal(curve(dose, 2, 2), 0.2)
+    fitted = fit(hill_curve(), {"dose": dose, "y": y}, smoothing=0)
+    expected = optimize.curve_fit(curve, dose, y)[0]
+    assert_allclose([fitted.params["half"], fitted.params["steepness"]], expected, rtol=1e-4)
