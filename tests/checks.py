@@ -11,7 +11,7 @@ GRANULARITIES = ("total", "kind", "factor", "state", "configuration")
 TOTAL = SimpleNamespace(kind="total", factor=None, at={})
 
 
-def fit(model, X, **options):
+def fit(model, X, rounding=1e-9, **options):
     """Fit, and check what every fit promises: finite parameters and a finite history that never rises."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -19,7 +19,7 @@ def fit(model, X, **options):
     history = np.asarray(fitted.history)
     assert np.isfinite(history).all(), f"history is not finite: {history}"
     assert fitted.stop_reason != "objective rose"
-    slack = 1e-5 if options.get("dtype") == "float32" else 1e-9
+    slack = 1e-5 if options.get("dtype") == "float32" else rounding
     rises = np.diff(history) - slack * (np.abs(history).max() + 1)
     assert (rises <= 0).all(), f"history rises by {np.diff(history).max():.3g} at step {rises.argmax() + 1}"
     for name, value in fitted.params.items():

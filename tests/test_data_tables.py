@@ -8,10 +8,12 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from numpyro.distributions import Normal, constraints
 from scipy import sparse
 from test_data import TABLE, encode, source, whole
 from test_data_categories import check_counts, codes, settle
 
+import fedecomp as fd
 from fedecomp.data import count_samples, take_samples
 from fedecomp.errors import DataError
 from fedecomp.models import discrete_network, gaussian_hmm, gaussian_mixture
@@ -166,3 +168,19 @@ def test_records_inside_a_column_are_refused():
         gaussian_hmm(2).explain(pl.DataFrame({"x": [[{"a": 0.5, "b": 1.5}] * 3]}))
     with pytest.raises(DataError, match="records with named fields"):
         discrete_network([], nodes=["a"]).explain(pa.Table.from_pandas(pd.DataFrame({"a": pd.cut([1, 2, 3], 2)})))
+
+
+@fd.model()
+def doses():
+    dose, scale = fd.given("dose"), fd.param("scale", fd.size("dose"), constraints.positive)
+    fd.observe("y", Normal(fd.param("slope") * dose, scale[dose]))
+
+
+def test_a_body_never_computes_with_the_codes_of_numbers():
+    with pytest.raises(DataError, match="categorical column of the numbers"):
+        doses().explain({"dose": pd.Categorical([2, 4, 8]), "y": [6.0, 12.0, 24.0]})
+
+
+def test_lists_that_a_csv_file_made_text_are_named():
+    with pytest.raises(DataError, match="lists that are written as text"):
+        gaussian_hmm(2).explain(pd.DataFrame({"x": ["[1.25, 2.5]", "[0.5]"]}))

@@ -48,7 +48,9 @@ def assert_usable(fitted, X):
 @pytest.mark.parametrize("name", CONTINUOUS)
 def test_degenerate_data_gives_a_finite_fit_and_finite_new_terms(name, kind):
     case = CASES[name]
-    assert_usable(fit(case.model, case.changed(case.train, DEGENERATE[kind]), max_iter=30, tol=0), case.test)
+    # With a variance at its floor, squares cancel to this share of the objective, and the history shows that.
+    fitted = fit(case.model, case.changed(case.train, DEGENERATE[kind]), rounding=3e-8, max_iter=30, tol=0)
+    assert_usable(fitted, case.test)
 
 
 def test_more_components_than_distinct_values():

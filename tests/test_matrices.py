@@ -1,5 +1,6 @@
 """Batches of small matrices: against NumPy, and without the large LAPACK batches that can hang."""
 
+import functools
 import re
 
 import jax
@@ -43,7 +44,8 @@ def batched_calls(monkeypatch):
     found, call = [], Kernel.__call__
 
     def spy(self, stack, *arguments, **static):
-        text = self._loops[True, False].lower(stack, *arguments, **static).as_text()
+        loop = functools.partial(self._loops[True, False]._function, **static)
+        text = jax.jit(loop).lower(stack, *arguments).as_text()
         found.extend(re.findall(r"custom_call @lapack_(\w+)\(.*: \(tensor<(?:\d+x){3,}f", text))
         return call(self, stack, *arguments, **static)
 

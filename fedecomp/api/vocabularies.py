@@ -180,6 +180,9 @@ def _inferred(roles: Mapping[str, Role], seen: Mapping[str, Seen]) -> Categories
     # Beside 0, a number beyond a table of fixed length is more likely a slip than a label.
     from_one = merged.kind == "numbers" and all(int(least) > 0 for least in merged.values[:1])
     nominal = all(role.nominal for role in roles.values()) and (bool(sized) or from_one)
+    for name in roles:
+        if not roles[name].nominal:
+            _refuse_renumbering(name, merged)
     categories = merged.as_labels(table) if nominal else merged.as_codes()
     if len(roles) > 1 and categories.labels is not None and 0 < table < categories.size:
         raise DataError(
@@ -188,6 +191,16 @@ def _inferred(roles: Mapping[str, Role], seen: Mapping[str, Seen]) -> Categories
             f"fd.size({next(iter(roles))!r}), or correct the labels."
         )
     return categories
+
+
+def _refuse_renumbering(name: str, seen: Seen) -> None:
+    """The body computes with this input, and would see the codes of a categorical column in place of its numbers."""
+    numbers = seen.kind == "stated" and not any(isinstance(label, str) for label in seen.values)
+    if numbers and seen.values != tuple(range(len(seen.values))):
+        raise DataError(
+            f"Input {name!r} is a categorical column of the numbers {show(seen.values)}, and the model computes with "
+            "it. Pass plain numbers to use their values, or list them in fd.model(categories=...) to use their codes."
+        )
 
 
 def _refuse_codes_beside_words(seen: Mapping[str, Seen]) -> None:

@@ -283,6 +283,12 @@ class Source:
             self._read_table_as_the_fit_did(inputs[0])
         self._check_single([spec.name for spec in inputs])
         stores = [self._store(spec.name, spec) for spec in inputs]
+        for spec, store in zip(inputs, stores, strict=True):
+            if spec.kind == "real" and {"[", "]"} <= set(store.labels or ()):
+                raise DataError(
+                    f"Input {spec.name!r} holds lists that are written as text, as a CSV file stores them. Parse them, "
+                    "as with column.map(json.loads), or save the table as Parquet."
+                )
         agreed = agree(inputs, stores, fixed)
         plates = dict.fromkeys([*(plate for spec in inputs for plate in spec.plates), *fixed])
         checked: dict[str, Values | Bags] = {}

@@ -164,7 +164,7 @@ class Scope:
     def _stand_ins(self, factor: Factor, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The data among a link's inputs, with an element where the factor holds put wherever it does not.
 
-        A link is evaluated at all elements and masked afterwards, which would keep a NaN. But its data need not be valid
+        A link is evaluated at all elements and masked afterwards, which would keep a NaN. But its data may be invalid
         in padding, beside a missing value, or at the first step under `then=`, where a time difference is 0.
         """
         variable = factor.variable
