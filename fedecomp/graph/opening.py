@@ -33,13 +33,16 @@ class _Opened(Program):
         if name == "cond" and not eqn.params.get("branches_platforms"):
             branches = [self._open(branch, inputs[1:]) for branch in eqn.params["branches"]]
             return [self._call(lax.select_n, [inputs[0], *cases])[0] for cases in zip(*branches, strict=True)]
-        is_short = name == "scan" and "num_carry" in eqn.params and 0 < eqn.params["length"] <= MAX_UNROLLED
+        is_short = name == "scan" and 0 < eqn.params["length"] <= MAX_UNROLLED
         if is_short and any(map(is_indexing, primitives_in(eqn.params))):
             return self._unroll(eqn.params, inputs)
         return super()._record(eqn, inputs)
 
     def _unroll(self, params: Any, inputs: Sequence[int]) -> list[int]:
-        fixed, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # Newer versions of JAX describe the three kinds of operand as one tree.
+            fixed, carried, _ = map(len, params["ft_in"].unpack())
+        else:
+            fixed, carried = params["num_consts"], params["num_carry"]
         constants, carry = inputs[:fixed], inputs[fixed : fixed + carried]
         rows = [self._call(list, [node]) for node in inputs[fixed + carried :]]
         steps, outputs = range(params["length"]), {}
