@@ -39,8 +39,9 @@ REAL_STATES = 3
 CROPS = 100  # Of each class, for training and again for testing.
 BINS = 4
 RANDOM_SHAPE = (40, 2, 3)  # Samples, rows, columns.
-# A held-out part saves the fits of cross-validation, which the real data sets cover.
-RANDOM_OPTIONS = {"max_iter": 4, "tol": 0, "infer_sweeps": 10, "generative_size": 0.7}
+# A held-out part saves the classifier's fits for cross-validation. Wine gets the defaults.
+LARGE_OPTIONS = {"generative_size": 0.7}
+RANDOM_OPTIONS = LARGE_OPTIONS | {"max_iter": 4, "tol": 0, "infer_sweeps": 10}
 
 
 class Task(NamedTuple):
@@ -170,7 +171,7 @@ def check(case, crops=None):
     model, X = MODELS[case.model](case.states, task)
     train, test = take_samples(X, slice(0, None, 2)), take_samples(X, slice(1, None, 2))
     y_train, y_test = task.y[0::2], task.y[1::2]
-    options = RANDOM_OPTIONS if is_random else {}
+    options = RANDOM_OPTIONS if is_random else {} if case.data == "wine" else LARGE_OPTIONS
     classifier = fd.FreeEnergyClassifier(model, random_state=0, progress=False, **options).fit(train, y_train)
 
     for fit in classifier.models_:

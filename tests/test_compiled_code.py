@@ -154,6 +154,7 @@ def test_with_jit_disabled_nothing_is_compiled_ahead_of_time(store):
         assert_allclose(Compiled(jnp.sin)(np.ones(2)), np.sin(1), rtol=1e-6)
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="Constants are arguments, and no part of the code.")
 def test_large_constants_count_toward_the_bytes(store):
     constant = np.random.default_rng(0).random(2**18, np.float32)
     scale = Compiled(lambda x: x * constant)

@@ -12,6 +12,7 @@ from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.feature_selection import RFE
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
@@ -81,16 +82,17 @@ def test_a_pipeline_as_classifier_gets_the_weights_that_it_requests(routing, sca
     features = weighted_features()
     by_hand = clone(pipeline).fit(features, Y, sample_weight=WEIGHT)
     np.testing.assert_allclose(ours.predict_proba(X), by_hand.predict_proba(features))
+    undecided = StandardScaler().set_fit_request(sample_weight=None)
     with pytest.raises(UnsetMetadataPassedError, match="StandardScaler"):
-        ours.set_params(classifier__standardscaler=StandardScaler()).fit(X, Y, WEIGHT)
+        ours.set_params(classifier__standardscaler=undecided).fit(X, Y, WEIGHT)
 
 
 @pytest.mark.parametrize(("request_", "weight"), [(None, WEIGHT), (True, WEIGHT), (False, None)])
 def test_a_plain_classifier_gets_the_weights_unless_it_refuses_them(routing, request_, weight):
-    classifier = LogisticRegression().set_fit_request(sample_weight=request_)
+    classifier = GaussianNB().set_fit_request(sample_weight=request_)
     ours = fd.FreeEnergyClassifier(GAUSSIAN, classifier).fit(X, Y, WEIGHT)
     features = weighted_features()
-    by_hand = LogisticRegression().fit(features, Y, weight)
+    by_hand = GaussianNB().fit(features, Y, weight)
     np.testing.assert_allclose(ours.predict_proba(X), by_hand.predict_proba(features))
     assert ours.classifier_.get_metadata_routing().fit.requests["sample_weight"] is request_
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checks import GRANULARITIES, assert_terms, covariances, simplex, splits
 from numpy.testing import assert_allclose, assert_array_equal
-from numpyro.distributions import Bernoulli, Categorical
+from numpyro.distributions import Bernoulli, Categorical, Normal
 from oracles import Enumeration, add_normal, enumerate_hmm, log_marginal
 
 import fedecomp as fd
@@ -179,3 +179,17 @@ def test_a_discrete_vector_is_split_by_the_value_of_each_item():
     expected = np.einsum("nz,nzi,niv->nzv", joint / joint.sum(1, keepdims=True), cost, np.eye(2)[x])
     terms = items_with_a_covariate().with_params({"level": level}).decompose({"x": x, "age": age}, "configuration")
     assert_allclose(terms.values[:, -4:], expected.reshape(4, 4), rtol=1e-10)
+
+
+@fd.model(data={"x": "time"})
+def moving_sum():
+    with fd.plate("time"):
+        z = fd.latent("z", Categorical(np.array([0.3, 0.7])))
+        fd.observe("x", Normal(1.0 * z, 1.0), then=lambda last: Normal(1.0 * z + last.z, 1.0))
+
+
+def test_a_first_step_without_a_factor_of_its_own_is_shared_among_the_states_before_it():
+    joint = np.array([0.3, 0.7]) * np.exp(-0.5 * (0.2 - np.arange(2)) ** 2)
+    q = joint / joint.sum()
+    terms = moving_sum().with_params({}).decompose([[0.2], [0.5, 1.5, 0.1]], "configuration")
+    assert_allclose(terms.values[0, :4], np.tile(q * np.log(q), 2) / 2, rtol=1e-10)

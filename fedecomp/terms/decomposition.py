@@ -16,7 +16,7 @@ from fedecomp.inference.discrete import log_of
 from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
-from fedecomp.tensors import SAMPLE, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
+from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
 from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
 from fedecomp.terms.columns import Column
 from fedecomp.terms.granularity import Split
@@ -68,12 +68,7 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
     keep = (SAMPLE, *(axis.result_dim for axis in split.axes))
     runs = pooling(scope, split.axes, factor.batch_dims)
     if split.kind == "entropy":
-        hidden = scope.is_hidden(factor.variable.name)
-        return (
-            expected_log_q(scope, factor.variable, factor.step, keep, runs)
-            if hidden
-            else Tensor(jnp.zeros((), scope.dtype))
-        )
+        return _entropy(scope, split, keep, runs)
     density = network.densities[factor]
     known = scope.constants.get(density, ())
     if len(density.terms) > 1 and _can_reuse(scope, known, split):
@@ -82,6 +77,18 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
     if density.summands and any(map(is_state, keep)):
         density = network.density(factor)
     return expected_log_density(scope, density.terms, keep, extra=runs).scale(-1)
+
+
+def _entropy(scope: Scope, split: Split, keep: Sequence[str], runs: Sequence[Operand]) -> Tensor:
+    variable, step = split.factor.variable, split.factor.step
+    if not scope.is_hidden(variable.name):
+        return Tensor(jnp.zeros((), scope.dtype))
+    past = {axis.dim: axis.size for axis in split.axes if is_lagged(axis.dim)}
+    if step or not past:
+        return expected_log_q(scope, variable, step, keep, runs)
+    # Q is a chain, though the variable has no `then=`. Its first step is shared evenly among the states before it.
+    first = expected_log_q(scope, variable, "first", [dim for dim in keep if dim not in past], runs)
+    return add([first.scale(1 / math.prod(past.values())), expected_log_q(scope, variable, "rest", keep, runs)])
 
 
 def _can_reuse(scope: Scope, potentials: Sequence[Potential], split: Split) -> bool:
