@@ -20,11 +20,16 @@ def regression():
 
 @pytest.mark.parametrize("inputs", [40, 41])
 def test_a_regression_reaches_the_ridge_solution_by_either_method(inputs, monkeypatch):
-    monkeypatch.setattr("fedecomp.learning.regression._HESSIAN_CELLS", 40**2)
+    monkeypatch.setattr("fedecomp.learning.limits._HESSIAN_WORK", 40**3)
     rng = np.random.default_rng(0)
     u, y = rng.normal(size=(16, inputs)), rng.normal(size=16)
     fitted = fit(regression(), {"u": u, "y": y}, max_iter=1 if inputs == 40 else 10, tol=0, init={"slope": 0.0})
     assert_allclose(fitted.params["slope"], u.T @ np.linalg.solve(u @ u.T + np.eye(16), y), atol=1e-6)
+
+
+def test_a_regression_past_the_limit_is_refused():
+    with pytest.raises(fd.LimitError, match=f"Hessian has {650 * 651**2:,} cells"):
+        models.autoregressive_hmm(1).fit(np.random.default_rng(0).normal(size=(2, 3, 650)))
 
 
 def test_covariances_past_the_limit_are_refused():

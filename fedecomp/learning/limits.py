@@ -8,7 +8,9 @@ from fedecomp.errors import LimitError
 from fedecomp.plan import Plan
 
 MAX_MATRIX_ENTRIES = 2**24
-MAX_SEARCHED_ENTRIES = 2**21
+MAX_HESSIAN_CELLS = 2**28
+# The most work, in blocks times width cubed, to factorise a Hessian in every step.
+_HESSIAN_WORK = 2**39
 
 
 def check_matrices(plan: Plan, fixed: Collection[str]) -> None:
@@ -23,16 +25,18 @@ def check_matrices(plan: Plan, fixed: Collection[str]) -> None:
             )
 
 
-def check_searched_regression(plan: Plan, names: Sequence[str], shape: tuple[int, ...]) -> None:
-    """A regression whose Hessian, of `shape` (blocks, width), is too large to solve takes gradient steps if it can."""
-    hessian = (
-        f"{list(names)} form {shape[0]:,} regression(s) of up to {shape[1]:,} unknowns, too large to solve exactly"
-    )
-    if plan.rule_of[names[0]].posterior:
-        raise LimitError(f"{hessian}, which a posterior needs. Leave them out of fd.posterior to learn their mode.")
-    entries = sum(plan.graph[name].size for name in names)
-    if entries > MAX_SEARCHED_ENTRIES:
+def is_solved_exactly(plan: Plan, names: Sequence[str], blocks: int, width: int) -> bool:
+    """Whether a regression whose Hessian has these blocks takes Newton steps. Otherwise it takes gradient steps.
+
+    Raises if it can take neither. Gradient steps do not lift the limit on cells, since its tables can be as large.
+    """
+    size = f"{list(names)} form {blocks:,} regression(s) of up to {width:,} unknowns"
+    if blocks * width**2 > MAX_HESSIAN_CELLS:
         raise LimitError(
-            f"{hessian}, and gradient steps take at most {MAX_SEARCHED_ENTRIES:,} entries, not {entries:,}. Use fewer "
+            f"{size}, whose Hessian has {blocks * width**2:,} cells; the limit is {MAX_HESSIAN_CELLS:,}. Use fewer "
             "states or channels, such as the leading principal components."
         )
+    is_quick = blocks * width**3 <= _HESSIAN_WORK
+    if not is_quick and plan.rule_of[names[0]].posterior:
+        raise LimitError(f"{size}, too many for a posterior. Leave them out of fd.posterior to learn their mode.")
+    return is_quick

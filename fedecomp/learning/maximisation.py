@@ -18,9 +18,9 @@ from fedecomp.inference.network import Network, Tables
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs, Chunk, Shared
 from fedecomp.learning.gradient import GradientUpdate
-from fedecomp.learning.limits import check_matrices, check_searched_regression
+from fedecomp.learning.limits import check_matrices, is_solved_exactly
 from fedecomp.learning.priors import Smoothing, default_log_prior
-from fedecomp.learning.regression import RegressionUpdate, is_solvable
+from fedecomp.learning.regression import RegressionUpdate
 from fedecomp.learning.regression_blocks import find_blocks
 from fedecomp.learning.updates import ConjugateUpdate, Objective, Uncertainty, Updated
 from fedecomp.plan import Plan, Rule
@@ -93,9 +93,8 @@ class Maximiser:
             return ConjugateUpdate(self.plan, names[0], rule.posterior)
         if rule.method == "regression":
             members = find_blocks(self.network, names)
-            if is_solvable(members):
+            if is_solved_exactly(self.plan, names, *members.shape):
                 return RegressionUpdate(self.network, names, members, rule.posterior, far)
-            check_searched_regression(self.plan, names, members.shape)
         tries = _PASSES if self.direct(names) else _TRIES
         return GradientUpdate(self.plan.graph, names, tries, self.network.dtype, self.by_differences)
 

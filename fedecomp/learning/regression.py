@@ -25,13 +25,6 @@ from fedecomp.tensors import few_at_a_time
 _RIDGE = {8: 1e-11, 4: 1e-5}
 _SECOND_RIDGE = 1e-9
 _PRODUCTS_AT_ONCE = 64
-_HESSIAN_CELLS, _HESSIAN_WORK = 2**28, 2**39
-
-
-def is_solvable(members: np.ndarray) -> bool:
-    """Whether a Hessian with these blocks can be held and factorised in every step."""
-    blocks, width = members.shape
-    return blocks * width**2 <= _HESSIAN_CELLS and blocks * width**3 <= _HESSIAN_WORK
 
 
 class RegressionUpdate:
