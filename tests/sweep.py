@@ -131,7 +131,7 @@ MODELS = {
     "factor_analyser_mixture": lambda n, task: (models.factor_analyser_mixture(n, 2), task.vectors),
     "linear_dynamical_system": lambda n, task: (models.linear_dynamical_system(n), task.sequences),
     "switching_dynamical_system": lambda n, task: (models.switching_dynamical_system(n, 2), task.sequences),
-    "categorical_hmm": lambda n, task: (models.categorical_hmm(n), task.symbols),
+    "categorical_hmm": lambda n, task: (models.categorical_hmm(n, range(task.symbols.max() + 1)), task.symbols),
     "mixture_hmm": lambda n, task: (models.mixture_hmm(n, 2), task.sequences),
     "autoregressive_hmm": lambda n, task: (models.autoregressive_hmm(n), task.sequences),
     "input_output_hmm": lambda n, task: (models.input_output_hmm(n), with_clock(task)),
