@@ -4,13 +4,12 @@ from functools import cache
 
 import numpy as np
 from datasets import read_articles
+from fedecomp.models import plsa
 from methods import default, plain, recipe, terms_and_scores
 from protocol import Split, parse_options, random_splits, report
 from scipy.sparse import csr_matrix
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import normalize
-
-from fedecomp.models import plsa
 
 WORDS = 5000
 TOPICS = 10

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from datasets import read_images
 from descriptors import dense_sift
+from fedecomp.models import pim
 from index_maps import OPTIONS, PARTS, four_terms_per_part, readings
 from joblib import Memory
 from methods import default, hold_back, kernel_ridge, plain, svm
@@ -14,7 +15,6 @@ from mixtures import SharedMixture, reduced_sift
 from protocol import Rows, Split, parse_options, random_splits, report
 
 import fedecomp as fd
-from fedecomp.models import pim
 
 CELLS = {"row": 3, "column": 3}
 

@@ -6,6 +6,7 @@ python examples/classifiers.py
 import warnings
 
 import numpy as np
+from fedecomp.models import gaussian_hmm, gaussian_mixture, pim
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -15,7 +16,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import fedecomp as fd
-from fedecomp.models import gaussian_hmm, gaussian_mixture, pim
 
 
 def hmm_sequences(seed):

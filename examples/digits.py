@@ -6,11 +6,11 @@ python examples/digits.py [PICTURE]
 import argparse
 
 import numpy as np
+from fedecomp.models import pim
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import fedecomp as fd
-from fedecomp.models import pim
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("picture", nargs="?", default="digits_parts.png", help="where to save the learned parts")

@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 from datasets import read_dna
+from fedecomp.models import categorical_hmm, latent_class
 from methods import default, plain, recipe, terms_and_scores
 from protocol import Method, Rows, Split, parse_options, random_splits, report
 from sklearn.utils.class_weight import compute_sample_weight
 
 import fedecomp as fd
-from fedecomp.models import categorical_hmm, latent_class
 
 STATES = 4
 BY_LETTER = {"x": ("item", "x")}

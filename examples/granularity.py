@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 from datasets import read_dna
+from fedecomp.models import latent_class, pim
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import fedecomp as fd
-from fedecomp.models import latent_class, pim
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("task", choices=["digits", "splice"])

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from fedecomp.models import pim
 from methods import reading
 from protocol import Rows, Split
 
 import fedecomp as fd
 from fedecomp.api import Fitted, decompose_all
-from fedecomp.models import pim
 
 PARTS = 3
 OPTIONS = {"max_iter": 20, "tol": 0, "infer_sweeps": 5}

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from fedecomp.models import grid_mixture
 from methods import root_distances
 from protocol import Split
 from sklearn.decomposition import PCA
 
 from fedecomp.api import Fitted
-from fedecomp.models import grid_mixture
 
 FITTED_DESCRIPTORS = 60_000
 BATCH_DESCRIPTORS = 200_000

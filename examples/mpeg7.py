@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from datasets import read_silhouettes
 from descriptors import curvature, outline
+from fedecomp.models import gaussian_hmm
 from joblib import Memory
 from methods import default, hold_back, plain, svm, terms_and_scores
 from protocol import Rows, Split, parse_options, random_splits, report
 
 import fedecomp as fd
-from fedecomp.models import gaussian_hmm
 
 STATES = 4
 SHARES = (0.1, 0.3, 0.5, 0.7)

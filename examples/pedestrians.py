@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 from datasets import read_images
 from descriptors import normalised_patches
+from fedecomp.models import pim
 from index_maps import OPTIONS, PARTS, four_terms_per_part, readings
 from joblib import Memory
 from methods import default, hold_back, kernel_ridge, plain, svm
 from mixtures import SharedMixture
 from protocol import Rows, Split, parse_options, report
-
-from fedecomp.models import pim
 
 SETS = ("1", "2", "3", "T1", "T2")
 THINNING = 5  # Neighbouring files are shifted copies of one crop, so training keeps every fifth.

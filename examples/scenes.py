@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from datasets import read_images
 from descriptors import dense_sift
+from fedecomp.models import plsa
 from joblib import Memory
 from methods import default, kernel_ridge, plain, reading, recipe
 from mixtures import SharedMixture, reduced_sift
@@ -16,7 +17,6 @@ from protocol import Rows, Split, parse_options, random_splits, report
 from sklearn.cluster import MiniBatchKMeans
 
 import fedecomp as fd
-from fedecomp.models import plsa
 
 NATURAL = ["Coast", "Forest", "Mountain", "OpenCountry"]
 MAN_MADE = ["Highway", "InsideCity", "Street", "TallBuilding"]

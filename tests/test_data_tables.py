@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from fedecomp.models import discrete_network, gaussian_hmm, gaussian_mixture
 from numpyro.distributions import Normal, constraints
 from scipy import sparse
 from test_data import TABLE, encode, source, whole
@@ -16,7 +17,6 @@ from test_data_categories import check_counts, codes, settle
 import fedecomp as fd
 from fedecomp.data import count_samples, take_samples
 from fedecomp.errors import DataError
-from fedecomp.models import discrete_network, gaussian_hmm, gaussian_mixture
 
 LIBRARIES = {
     "pandas": lambda columns: pa.table(columns).to_pandas(),

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_terms, fit, simplex, splits
+from fedecomp.models import coupled_hmm, discrete_network, factorial_hmm, input_output_hmm, mixture_hmm
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Bernoulli, Categorical, Normal, constraints
 from oracles import Enumeration, add_chain, add_normal
@@ -13,7 +14,6 @@ from scipy import stats
 from scipy.special import log_softmax
 
 import fedecomp as fd
-from fedecomp.models import coupled_hmm, discrete_network, factorial_hmm, input_output_hmm, mixture_hmm
 
 SEQUENCES = [np.random.default_rng(length).normal(size=(length, 2)) for length in (3, 1, 4, 2)]
 EDGES = [("a", "c"), ("b", "c"), ("c", "d"), ("a", "e")]

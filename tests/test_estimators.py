@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from fedecomp.models import gaussian_hmm, gaussian_mixture, plsa
 from numpyro.distributions import Categorical, Normal
 from numpyro.distributions.constraints import positive, simplex
 from scipy import sparse
@@ -23,7 +24,6 @@ import fedecomp as fd
 from fedecomp.api import Model
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.estimators.folds import hold_out
-from fedecomp.models import gaussian_hmm, gaussian_mixture, plsa
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 MIXTURE, GAUSSIAN, HMM = gaussian_mixture(2), gaussian_mixture(1), gaussian_hmm(2)

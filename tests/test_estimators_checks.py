@@ -1,10 +1,10 @@
 """scikit-learn's own checks."""
 
 import pytest
+from fedecomp.models import gaussian_mixture
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import fedecomp as fd
-from fedecomp.models import gaussian_mixture
 
 ON_A_MODEL = [
     fd.FreeEnergyFeatures,

@@ -5,6 +5,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from fedecomp.models import gaussian_mixture
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.ensemble import VotingClassifier
@@ -19,7 +20,6 @@ from sklearn.utils import estimator_checks
 from tasks import blobs
 
 import fedecomp as fd
-from fedecomp.models import gaussian_mixture
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 GAUSSIAN = gaussian_mixture(1)

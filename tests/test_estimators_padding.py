@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from fedecomp.models import gaussian_hmm
 from tasks import sequences
 
 import fedecomp as fd
-from fedecomp.models import gaussian_hmm
 
 HMM, OPTIONS = gaussian_hmm(2), {"max_iter": 3, "tol": 0, "random_state": 0}
 

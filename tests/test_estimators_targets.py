@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from fedecomp.models import gaussian_mixture
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import Ridge
@@ -12,7 +13,6 @@ from sklearn.pipeline import make_pipeline
 
 import fedecomp as fd
 from fedecomp.estimators.labels import refuse_quantities
-from fedecomp.models import gaussian_mixture
 
 GAUSSIAN = gaussian_mixture(1)
 

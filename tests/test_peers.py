@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 from checks import assert_same_params, covariances, fit, simplex
+from fedecomp.models import categorical_hmm, gaussian_hmm, gaussian_mixture, ppca
 from hmmlearn import hmm
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
-
-from fedecomp.models import categorical_hmm, gaussian_hmm, gaussian_mixture, ppca
 
 STEPS = 5
 LENGTHS = [30, 12, 1, 25, 18]

@@ -6,6 +6,7 @@ import sys
 import matplotlib
 import numpy as np
 import pytest
+from fedecomp.models import gaussian_hmm, gaussian_mixture, pim
 from matplotlib import pyplot
 from matplotlib.patches import Ellipse, FancyArrowPatch
 from sklearn.linear_model import LogisticRegression
@@ -17,7 +18,6 @@ from tasks import blobs, sequences
 
 import fedecomp as fd
 from fedecomp import plots
-from fedecomp.models import gaussian_hmm, gaussian_mixture, pim
 from fedecomp.research.comparing import Comparison, Row
 
 matplotlib.use("Agg")

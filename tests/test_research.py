@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from fedecomp.models import gaussian_mixture, grid_mixture
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -10,7 +11,6 @@ from tasks import blobs
 
 import fedecomp as fd
 from fedecomp.api import Model
-from fedecomp.models import gaussian_mixture, grid_mixture
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 MIXTURE = gaussian_mixture(2)

@@ -7,6 +7,7 @@ updates.
 import numpy as np
 import pytest
 from checks import GRANULARITIES, assert_terms, fit, simplex, splits
+from fedecomp.models import lda, pim, plsa
 from numpy.testing import assert_allclose
 from numpyro.distributions import Categorical, constraints
 from oracles import Tables
@@ -14,7 +15,6 @@ from scipy import sparse, stats
 from scipy.special import digamma, gammaln, softmax, xlogy
 
 import fedecomp as fd
-from fedecomp.models import lda, pim, plsa
 
 rng = np.random.default_rng(0)
 WORDS = simplex(rng, 3, 7, concentration=0.5) * 0.95 + 0.05 / 7

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from checks import GRANULARITIES, assert_terms, covariances, simplex, splits
+from fedecomp.models import categorical_hmm, gaussian_hmm, gaussian_mixture, grid_mixture, latent_class
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Bernoulli, Categorical, Normal
 from oracles import Enumeration, add_normal, enumerate_hmm, log_marginal
 
 import fedecomp as fd
-from fedecomp.models import categorical_hmm, gaussian_hmm, gaussian_mixture, grid_mixture, latent_class
 
 rng = np.random.default_rng(0)
 CHAIN = {"start": simplex(rng, 3), "transition": simplex(rng, 3, 3)}
