@@ -15,7 +15,8 @@ from scipy.special import logsumexp
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.inference.kernels import Kernel
-from fedecomp.tensors import few_at_a_time, inverse_logdet, invert
+from fedecomp.inference.triangular import cholesky, solve_lower, triangular_root
+from fedecomp.tensors import Tensor, few_at_a_time, inverse_logdet, invert
 
 
 @pytest.mark.parametrize("size", [1, 3, 12, 13, 30])
@@ -75,3 +76,19 @@ def test_nor_does_a_distribution_that_solves_with_its_own_matrices(batched_calls
     assert_allclose(heavy_tails().with_params(params).free_energy(X), -logsumexp(log_p, 0, [[0.3], [0.7]]))
     history = fit(heavy_tails(), X, init=params, max_iter=2, tol=0).history
     assert history[1] < history[0] and batched_calls == []
+
+
+@pytest.mark.parametrize("size", [32, 33])
+def test_triangular_factors_on_both_sides_of_lapack(size):
+    rng = np.random.default_rng(size)
+    matrices, right = covariances(rng, 2, size), rng.normal(size=(3, size, 4))
+    rows = rng.normal(size=(2, size + 5, size)) * np.logspace(-3, 3, size + 5)[:, None]
+    lower, dims = np.linalg.cholesky(matrices), ("a", "%0", "%1")
+    with jax.enable_x64(True):
+        upper = np.asarray(cholesky(Tensor(matrices, dims)).array(dims))
+        solved = np.asarray(solve_lower(Tensor(lower, dims), Tensor(right, ("b", "%0", "%1"))).array(("b", *dims)))
+        root = np.asarray(triangular_root(Tensor(rows, dims)).array(dims))
+    assert_allclose(upper, lower.swapaxes(1, 2), atol=1e-12)
+    assert_allclose(solved, np.linalg.solve(lower, right[:, None]), atol=1e-10)
+    assert_allclose(root.swapaxes(1, 2) @ root, rows.swapaxes(1, 2) @ rows, atol=1e-7)
+    assert (np.triu(root, 1) == 0).all() and (root.diagonal(0, 1, 2) > 0).all()

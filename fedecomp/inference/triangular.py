@@ -1,16 +1,24 @@
-"""Triangular factors of many small matrices at once, along `%0, %1`. None of it calls LAPACK."""
+"""Triangular factors of many small matrices at once, along `%0, %1`.
+
+Small matrices are factorised by arithmetic that runs along the batch, and wide ones by LAPACK, one at a time.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from fedecomp.inference.levels import MATRIX
 from fedecomp.tensors import Tensor, canonical, sizes_of
+
+# Matrices with more columns than this go to LAPACK.
+_WIDE = 32
 
 
 class Rows(NamedTuple):
@@ -27,6 +35,22 @@ def _batch(*tensors: Tensor) -> dict[str, int]:
 
 def _index(size: int, axes_after: int) -> np.ndarray:
     return np.arange(size).reshape(-1, *[1] * axes_after)
+
+
+def _one_at_a_time(function: Callable[..., Any], *matrices: Tensor) -> Tensor:
+    """A function from plain matrices to one matrix, for each member of the batch."""
+    batch = _batch(*matrices)
+    arrays = [matrix.expand(batch | {axis: matrix.sizes.get(axis, 1) for axis in MATRIX}).data for matrix in matrices]
+    results = lax.map(lambda row: function(*row), [array.reshape(-1, *array.shape[-2:]) for array in arrays])
+    results = results.reshape(*batch.values(), *results.shape[1:])
+    return Tensor(jnp.moveaxis(results, (-2, -1), (0, 1)), (*MATRIX, *batch))
+
+
+def _root_by_qr(matrix: Any) -> Any:
+    """The heaviest rows go first, which keeps the light ones accurate."""
+    ordered = matrix[jnp.argsort(-jnp.abs(matrix).max(1))]
+    lower = jnp.linalg.qr(ordered[:, ::-1], mode="r")[::-1, ::-1]
+    return jnp.where(jnp.diagonal(lower)[:, None] < 0, -lower, lower)
 
 
 @jax.jit(static_argnums=2)
@@ -74,11 +98,15 @@ def eliminate(rows: Rows, count: int) -> tuple[Rows, Rows]:
 
 def triangular_root(matrix: Tensor) -> Tensor:
     """The lower triangular T with T'T = matrix' matrix."""
+    if matrix.sizes["%0"] >= matrix.sizes["%1"] > _WIDE:
+        return _one_at_a_time(_root_by_qr, matrix)
     return eliminate(Rows(matrix, Tensor(np.zeros(()))), matrix.sizes["%1"])[0].matrix
 
 
 def solve_lower(lower: Tensor, right: Tensor) -> Tensor:
     """The vector or matrix x with lower x = right, by substitution."""
+    if lower.sizes["%1"] > _WIDE and "%1" in right.dims:
+        return _one_at_a_time(lambda a, b: solve_triangular(a, b, lower=True), lower, right)
     batch = _batch(lower, right)
     matrix = lower.array([*MATRIX, *batch])
     shape = {axis: right.sizes.get(axis, 1) for axis in MATRIX} | batch
@@ -94,6 +122,8 @@ def solve_lower(lower: Tensor, right: Tensor) -> Tensor:
 
 def cholesky(matrix: Tensor) -> Tensor:
     """The upper triangular U with U'U = matrix. NaN if that is not positive definite."""
+    if matrix.sizes["%1"] > _WIDE:
+        return _one_at_a_time(lambda a: jnp.linalg.cholesky(a, upper=True), matrix)
     dims = (*MATRIX, *_batch(matrix))
     array = matrix.array(dims)
     index = _index(len(array), array.ndim - 2)

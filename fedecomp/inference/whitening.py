@@ -86,30 +86,40 @@ class Whitening:
             return None
         return present.astype(np.float64).rename({self.event[0]: "%1"})
 
-    def _covariance_root(self, scope: Scope) -> Tensor:
-        """V with V'V = the covariance, apart from `scalars`."""
+    def _matrix(self, scope: Scope) -> tuple[str, Tensor]:
+        """The name of the argument that gives the spread, and its matrix apart from `scalars`."""
         axes, kind = self.quadratic.matrix_axes, next(name for name in self.factor.arguments if name != "loc")
         if self.expected_matrix is None:
             matrix = scope.evaluate(self.spread, (*self.factor.batch_dims, *axes), self.factor.batch_dims)
         else:
             matrix, kind = self.expected_matrix.compute(scope), "precision_matrix"
-        matrix = at_observed(scope, matrix).rename(dict(zip(axes, MATRIX, strict=True)))
+        return kind, at_observed(scope, matrix).rename(dict(zip(axes, MATRIX, strict=True)))
+
+    def _covariance_root(self, scope: Scope) -> Tensor:
+        """V with V'V = the covariance."""
+        kind, matrix = self._matrix(scope)
         if kind == "scale_tril":
             return transposed(matrix)
         if kind == "covariance_matrix":
             return cholesky(matrix)
         return solve_lower(transposed(cholesky(matrix)), self.identity)
 
-    def _triangle(self, scope: Scope, known: Tensor | None) -> Tensor:
+    def _full_whitener(self, scope: Scope) -> Tensor:
+        """A triangular W for the whole vector."""
+        kind, matrix = self._matrix(scope)
+        if kind == "precision_matrix":
+            return cholesky(matrix)
+        return solve_lower(transposed(self._covariance_root(scope)), self.identity)
+
+    def _triangle(self, scope: Scope, known: Tensor) -> Tensor:
         """The triangular T with T'T = the covariance of the known entries, and the identity at the gaps."""
-        root = self._covariance_root(scope)
-        if known is not None:
-            root = joined([multiply([root, known]), multiply([self.identity, known.map(lambda x: 1 - x)])], "%0")
-        return triangular_root(root)
+        rows = [multiply([self._covariance_root(scope), known]), multiply([self.identity, known.map(lambda x: 1 - x)])]
+        return triangular_root(joined(rows, "%0"))
 
     def _whitener(self, scope: Scope, known: Tensor | None) -> Tensor:
-        whitener = transposed(solve_lower(self._triangle(scope, known), self.identity))
-        return whitener if known is None else multiply([whitener, known])
+        if known is None:
+            return self._full_whitener(scope)
+        return multiply([transposed(solve_lower(self._triangle(scope, known), self.identity)), known])
 
     def weighting(self, scope: Scope, marginal: bool = True) -> Weighting:
         """For the `marginal` of the known entries, or for the whole vector."""
@@ -128,11 +138,14 @@ class Whitening:
     def _log_determinant(self, scope: Scope) -> Tensor:
         """log det W, less the part that `expected_matrix` has an expected logarithm for."""
 
-        def of(known: Tensor | None) -> Tensor:
-            return diagonal(self._triangle(scope, known)).map(jnp.log).sum(["%0"]).scale(-1)
+        def of(triangle: Tensor) -> Tensor:
+            return diagonal(triangle).map(jnp.abs).map(jnp.log).sum(["%0"])
 
-        marginal = of(self._known(scope))
-        return marginal if self.expected_matrix is None else add([marginal, of(None).scale(-1)])
+        known = self._known(scope)
+        parts = [of(self._full_whitener(scope)) if known is None else of(self._triangle(scope, known)).scale(-1)]
+        if self.expected_matrix is not None:
+            parts.append(of(self._full_whitener(scope)).scale(-1))
+        return add(parts)
 
     def normaliser(self) -> list[Monomial]:
         """(E[log det precision] - the number of known entries * log 2 pi) / 2."""

@@ -62,10 +62,20 @@ def at_points(
 
 
 class Maximiser:
-    """The rules for the parameters that are not `fixed`. `far` says that some regressor lies far from zero."""
+    """The rules for the parameters that are not `fixed`.
 
-    def __init__(self, network: Network, fixed: Collection[str], far: bool, by_differences: bool = False) -> None:
-        self.far, self.by_differences = far, by_differences
+    `far` says that some regressor lies far from zero. In residual form, `expanded` has the rules for expanded squares.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        fixed: Collection[str],
+        far: bool,
+        by_differences: bool = False,
+        expanded: Maximiser | None = None,
+    ) -> None:
+        self.far, self.by_differences, self.expanded = far, by_differences, expanded
         self.network, self.plan, self.fixed = network, network.plan, frozenset(fixed)
         check_matrices(self.plan, fixed)
         free = ((rule, tuple(name for name in rule.names if name not in fixed)) for rule in self.plan.rules)
@@ -78,15 +88,21 @@ class Maximiser:
     @functools.cached_property
     def in_residual_form(self) -> Maximiser:
         """The same rules, for after an E-step whose expanded squares cancelled."""
-        return Maximiser(in_residual_form(self.network), self.fixed, far=True)
+        return Maximiser(in_residual_form(self.network), self.fixed, far=True, expanded=self)
 
     @functools.cached_property
     def with_differences(self) -> Maximiser:
         """The same rules, for where a gradient is not a number."""
-        return Maximiser(self.network, self.fixed, self.far, by_differences=True)
+        return Maximiser(self.network, self.fixed, self.far, by_differences=True, expanded=self.expanded)
 
     def direct(self, names: Sequence[str]) -> list[Any]:
         return [density for density in self.network.touching(names) if density in self.network.direct]
+
+    def has_summarised_hessian(self, names: Sequence[str]) -> bool:
+        """In residual form: whether these are only selected by states. Their Hessian then holds counts, not squares."""
+        if self.expanded is None or self.expanded.direct(names):
+            return False
+        return not any(self.plan.regressors(d.factor) for d in self.network.touching(names) if d.factor.gaussian)
 
     def _update(self, rule: Rule, names: tuple[str, ...], far: bool) -> Callable[[Objective, Shared], Updated]:
         if rule.method == "conjugate":
@@ -94,7 +110,8 @@ class Maximiser:
         if rule.method == "regression":
             members = find_blocks(self.network, names)
             if is_solved_exactly(self.plan, names, *members.shape):
-                return RegressionUpdate(self.network, names, members, rule.posterior, far)
+                twice = far and not self.has_summarised_hessian(names)
+                return RegressionUpdate(self.network, names, members, rule.posterior, twice)
         tries = _PASSES if self.direct(names) else _TRIES
         return GradientUpdate(self.plan.graph, names, tries, self.network.dtype, self.by_differences)
 
@@ -205,6 +222,12 @@ class _Objective(NamedTuple):
             return total
         rest = self.revisit(self.maximiser.on_data(probe, self.names), self.before, *arguments)
         return jax.tree.map(lambda a, b: np.asarray(a) + b, total, rest)
+
+    def for_hessian(self) -> _Objective:
+        expanded = self.maximiser.expanded
+        if expanded is None or not self.maximiser.has_summarised_hessian(self.names):
+            return self
+        return self._replace(maximiser=expanded, revisit=None)
 
     def loop(self, proceed: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
         if self.revisit is None:

@@ -59,6 +59,11 @@ class RegressionUpdate:
     def _collect(self, values: dict[str, Any]) -> Any:
         return jnp.concatenate([*(values[name].ravel() for name in self.names), jnp.zeros(1)])[self.members]
 
+    def _gradient(self, energy: Energy, shared: Shared) -> Any:
+        """(blocks, width)."""
+        values = {name: shared.values[name] for name in self.names}
+        return self._collect(jax.grad(lambda values: energy(with_values(shared, values)))(values))
+
     def _probe(self, energy: Energy, shared: Shared, basis: Any) -> Any:
         """The gradient (blocks, width), and the negated Hessian times the basis (blocks, width, width)."""
         slope = jax.grad(lambda values: energy(with_values(shared, values)))
@@ -102,7 +107,10 @@ class RegressionUpdate:
 
     def __call__(self, objective: Objective, shared: Shared) -> Updated:
         identity = jnp.broadcast_to(jnp.eye(self.width), (len(self.members), self.width, self.width))
-        gradient, products = objective.measure(self._probe, shared, identity)
+        cheaper = objective.for_hessian()
+        gradient, products = cheaper.measure(self._probe, shared, identity)
+        if cheaper is not objective:
+            gradient = objective.measure(self._gradient, shared)
         basis = self._whiten(products, None)
         if self.twice:
             basis = self._whiten(objective.measure(self._probe, shared, basis)[1], basis)

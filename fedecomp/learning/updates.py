@@ -22,6 +22,9 @@ class Objective(Protocol):
     def measure(self, probe: Callable[..., Any], *arguments: Any) -> Any:
         """`probe(energy, *arguments)`, which must be linear in the function `energy`."""
 
+    def for_hessian(self) -> Objective:
+        """Itself, or one that has a regression's Hessian as exactly and needs no pass over the data."""
+
     def loop(self, proceed: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
         """A while loop whose body may measure."""
 
