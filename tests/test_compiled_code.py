@@ -135,6 +135,24 @@ def test_the_least_recently_used_code_is_freed_and_the_users_is_kept(store):
     assert live_executables() == before + 3
 
 
+def test_jaxs_own_traces_are_freed_and_the_users_are_kept(store, monkeypatch):
+    traced = []
+    users, sine = jax.jit(lambda x: traced.append(x) or jnp.cos(x)), Compiled(jnp.sinc)
+    users(np.ones(2))
+
+    def programs_left(sizes):
+        for n in sizes:
+            sine(np.ones(n))
+        gc.collect()
+        return sum(type(x) is jax.extend.core.Jaxpr for x in gc.get_objects())
+
+    monkeypatch.setattr(executables, "_TRACES_LAST", 4)
+    early = programs_left(range(3, 12))
+    assert programs_left(range(12, 32)) < early + 20
+    users(np.ones(2))
+    assert len(traced) == 1
+
+
 def test_a_job_that_needs_more_than_the_usual_room_gets_it_for_a_while(store):
     sine = Compiled(jnp.sin)
     counts = []

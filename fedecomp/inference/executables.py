@@ -8,6 +8,7 @@ and the store holds the only reference to the executable.
 
 from __future__ import annotations
 
+import gc
 import itertools
 import math
 import re
@@ -26,6 +27,8 @@ _USUAL = np.array([12_000, 2**29])
 _MOST = np.array([40_000, 2**32])
 # An executable that is asked for again within this many evictions is taken to belong to the job at hand.
 _RECENT = 64
+# Traces are forgotten after each this many evictions.
+_TRACES_LAST = 100
 # What an executable occupies by itself, for each loop, and for each character of its program's text.
 _BASE, _PER_LOOP, _PER_CHARACTER = np.array([12, 2**19]), np.array([3, 2**13]), np.array([0, 16])
 # The text leaves large constants out. Each of their cells is held twice, in the program and in the code.
@@ -38,6 +41,17 @@ def footprint(executable: jax.stages.Compiled) -> np.ndarray:
     text = executable.as_text() or ""
     cells = sum(math.prod(map(int, shape.split(","))) for shape in _LARGE_CONSTANT.findall(text))
     return _BASE + _PER_LOOP * text.count(" fusion(") + _PER_CHARACTER * len(text) + _PER_CELL * cells
+
+
+def _forget_traces() -> None:
+    """JAX keeps a trace of each of its own jitted functions, such as `jnp.where`, for every shape that it has met.
+
+    `jax.clear_caches` would free those, but the user's compiled functions with them.
+    """
+    jitted = type(jax.jit(abs))
+    for function in gc.get_objects():
+        if type(function) is jitted and str(function.__module__).startswith(("jax.", "fedecomp.")):
+            function.clear_cache()
 
 
 @dataclass(eq=False)
@@ -58,6 +72,7 @@ class Store:
         self.clock = itertools.count()
         self._functions: weakref.WeakSet[Compiled] = weakref.WeakSet()
         self._evicted: deque[int] = deque(maxlen=_RECENT)
+        self._evictions = 0
         self._extra_room = np.zeros(2, np.int64)
         self._lock = threading.RLock()
 
@@ -88,6 +103,9 @@ class Store:
             del function.entries[key]
             self._evicted.append(hash((function.number, key)))
             excess -= entry.footprint
+            self._evictions += 1
+            if self._evictions % _TRACES_LAST == 0:
+                _forget_traces()
 
 
 STORE = Store()
