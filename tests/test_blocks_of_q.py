@@ -11,7 +11,7 @@ from checks import assert_sums_to, fit, simplex
 from numpy.testing import assert_allclose
 from numpyro.distributions import Bernoulli, Categorical, Normal, constraints
 from scipy.special import logsumexp
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
 import fedecomp as fd
 from fedecomp import models
@@ -176,3 +176,24 @@ def test_a_column_cannot_be_changed():
         assert copy.at == {"d": 0}
         with pytest.raises(TypeError, match="cannot be changed"):
             copy.at["d"] = 1
+
+
+def test_a_narrow_state_does_not_capture_a_gaussian_chain():
+    """The walk rests and jumps in turn. On that path, p(x) is one dense Gaussian."""
+    steps, deviations, move = 12, np.array([1e-3, 5.0]), np.array([[0.01, 0.99], [0.99, 0.01]])
+
+    @fd.model(data={"x": "time"}, q=fd.mean_field(fd.chain("z"), fd.chain("h")))
+    def walk():
+        with fd.plate("time"):
+            z = fd.latent(
+                "z", Categorical(jnp.array([0.01, 0.99])), then=lambda last: Categorical(jnp.array(move)[last.z])
+            )
+            h = fd.latent("h", Normal(0.0, 5.0), then=lambda last: Normal(last.h, jnp.array(deviations)[z]))
+            fd.observe("x", Normal(h, 0.1))
+
+    rng, path = np.random.default_rng(0), 1 - np.arange(steps) % 2
+    X = (deviations[path] * rng.normal(size=(4, steps))).cumsum(1) + 0.1 * rng.normal(size=(4, steps))
+    variances = (deviations[path] ** 2).cumsum()
+    covariance = np.minimum.outer(variances, variances) + 0.01 * np.eye(steps)
+    on_path = -multivariate_normal(cov=covariance).logpdf(X) - steps * np.log(0.99)
+    assert_allclose(walk().with_params({}).free_energy(X), on_path, atol=0.1)

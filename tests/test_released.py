@@ -96,3 +96,13 @@ def test_format_version_2(tmp_path):
 def test_an_estimators_saved_models():
     fits = fd.load(FOLDER / "classes.fedecomp")
     assert_as_released({str(label): fit.free_energy(released.TABLE) for label, fit in fits.items()}, "classes")
+
+
+def test_format_version_3_keeps_the_number_of_starts(tmp_path):
+    """The file holds the parameters of the release's `factorial_hmm`, for which the second start helps two samples."""
+    X, old = FITS["factorial_hmm"].X, fd.load(FOLDER / "factorial_hmm.fedecomp")
+    old.save(tmp_path / "again")
+    assert_array_equal(fd.load(tmp_path / "again").free_energy(X), old.free_energy(X))
+    gains = old.free_energy(X) - fd.load(FOLDER.parent / "version3.fedecomp").free_energy(X)
+    assert np.flatnonzero(gains > 0.1).tolist() == [100, 101]
+    assert gains.min() > -1e-6

@@ -35,10 +35,14 @@ Join = Callable[[Sequence[np.ndarray], Sequence[slice]], np.ndarray]
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Inference ends after `sweeps`, or when one gains less than `tolerance` for each of the sample's elements."""
+    """Inference ends after `sweeps`, or when one gains less than `tolerance` for each of the sample's elements.
+
+    With two `starts`, a factorised Q is also sought by annealing; see `converge`.
+    """
 
     sweeps: int = 200
     tolerance: float = 1e-8
+    starts: int = 2
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,8 @@ def is_sound(energy: Any) -> Any:
 def _converging(network: Network) -> Kernel:
     """Compiled apart from the last sweep, so that all readers share it."""
 
-    def run(chunk: Chunk, tolerance: Any, shared: Shared, tables: Tables, sweeps: Any, mode: str) -> Any:
-        beliefs, exact = converge(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance)
+    def run(chunk: Chunk, tolerance: Any, shared: Shared, tables: Tables, sweeps: Any, starts: Any, mode: str) -> Any:
+        beliefs, exact = converge(network, network.scope(shared, tables, chunk), mode, sweeps, tolerance, starts)
         return None, (beliefs, ~exact)
 
     return Kernel(run, ["mode"])
@@ -84,15 +88,18 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
     return Kernel(run, ["mode"])
 
 
-def _query(network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, sweeps: int) -> Any:
+def _query(
+    network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, accuracy: Accuracy
+) -> Any:
     """The seams, free energies and reader's result. If probabilities leave their range: on logarithms, no seams."""
     for mode in ("fast", "safe"):
         beliefs, strayed = None, False
         if network.iterative:
-            beliefs, strayed = _converging(network)(stack, tolerance, None, *numbers, sweeps, mode=mode)[1]
+            limits = accuracy.sweeps, accuracy.starts
+            beliefs, strayed = _converging(network)(stack, tolerance, None, *numbers, *limits, mode=mode)[1]
         cancelled, inexact, seams, *results = _reading(network, reader)(stack, beliefs, None, *numbers, mode=mode)[1]
         if np.asarray(cancelled).any():
-            return _query(in_residual_form(network), reader, stack, tolerance, numbers, sweeps)
+            return _query(in_residual_form(network), reader, stack, tolerance, numbers, accuracy)
         if not (np.asarray(inexact).any() or np.asarray(strayed).any()):
             break
     return seams if mode == "fast" else None, *results
@@ -162,7 +169,7 @@ def _one_pass(
                 (members, None) if windows is None else (windows.owners[members], windows.partial[members])
             )
             for which, numbers in placed.items():
-                found = _query(network, reader, stack, tolerance, numbers, accuracy.sweeps)
+                found = _query(network, reader, stack, tolerance, numbers, accuracy)
                 rows = samples, *by_sample(found[1:], len(members))
                 sound = is_sound(rows[1]).all()
                 if partial is not None and partial.any():
@@ -203,7 +210,7 @@ def _explain_failure(
     network: Network, stack: Stack, tolerance: Any, numbers: Any, samples: np.ndarray, energy: np.ndarray, during: str
 ) -> None:
     row = int(np.argmin(is_sound(energy)))
-    terms = by_sample(_query(network, _by_factor, stack, tolerance, numbers, 1)[2], row + 1)[row]
+    terms = by_sample(_query(network, _by_factor, stack, tolerance, numbers, Accuracy(sweeps=1))[2], row + 1)[row]
     factors = [factor for factor in network.densities if not factor.variable.shared]
     # A NaN spreads through Q to every factor, and it most often starts at an observation.
     culprits = [f for f, term in zip(factors, terms, strict=True) if not is_sound(term)] or factors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +26,7 @@ from fedecomp.inference.energy import (
     without_lag,
 )
 from fedecomp.inference.gaussian import update_gaussian
-from fedecomp.inference.monomials import Term
+from fedecomp.inference.monomials import Density, Term
 from fedecomp.inference.network import Network
 from fedecomp.inference.scope import Scope
 from fedecomp.inference.state import Beliefs
@@ -39,6 +40,10 @@ _UPDATES = {
     "quadrature": update_descent,
     "gradient": update_descent,
 }
+# In the first sweeps from a sample's second start, how much its discrete blocks heed their children in other blocks.
+_ANNEALING = np.array([1e-6, 0.01, 0.1, 1, 1])
+# The second start has to win by this many tolerances, or else both have only found the same optimum.
+_CLEAR_GAIN = 1e4
 
 
 class Sweep(NamedTuple):
@@ -90,18 +95,29 @@ def _entropies(scope: Scope, names: Sequence[str]) -> list[Tensor]:
     return [expected_log_q(scope, scope.graph[name]) for name in names if scope.plan.has_entropy(name)]
 
 
-def _alternate(network: Network, scope: Scope, i: int, mode: str) -> None:
+def _from_below(network: Network, block: Block) -> list[Density]:
+    """The densities by which the block's children bring it the beliefs of other blocks."""
+    touching = network.touching(block.discrete)
+    return [d for d in touching if d.factor.variable.name not in block.names and len(network.blocks_in(d.factor)) > 1]
+
+
+def _tempered(found: Sequence[Potential], heed: Any) -> list[Potential]:
+    """The potentials to the power `heed`. A zero stays a zero."""
+    return [replace(p, log=log_of(p).map(lambda log: log * heed.astype(log.dtype)), scaled=None) for p in found]
+
+
+def _alternate(network: Network, scope: Scope, i: int, mode: str, heed: Any) -> None:
     """Given the odd steps of a factorised chain the even ones are independent, and the other way round."""
     (name,) = network.blocks[i].discrete
     variable = scope.graph[name]
     shape = scope.shape([name], variable.plates)
     for parity in (0, 1):
-        found = [
-            p
-            for d in network.touching([name])
-            for step in (name, lagged(name))
-            for p in potentials(scope, d, {step}, (), False)
-        ]
+        found = []
+        for density in network.touching([name]):
+            own = [p for step in (name, lagged(name)) for p in potentials(scope, density, {step}, (), False)]
+            found += (
+                _tempered(own, heed) if heed is not None and density in _from_below(network, network.blocks[i]) else own
+            )
         log = add([*map(log_of, found), evidence(scope, name).map(safe_log)]).expand(shape)
         turn = Tensor(np.arange(shape[variable.time]) % 2 == parity, (variable.time,))
         q = lift(
@@ -111,10 +127,12 @@ def _alternate(network: Network, scope: Scope, i: int, mode: str) -> None:
     scope.log_q[name] = lambda: [(q.map(safe_log), "")]
 
 
-def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]) -> list[Tensor]:
+def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[Any], heed: Any) -> list[Tensor]:
     """Returns the block's entropy less its internal densities: -log Z, plus what the other densities put in."""
     block, graph = network.blocks[i], scope.graph
     found = {density: network.potentials(scope, i, density) for density in network.touching(block.names)}
+    if heed is not None:
+        found |= {density: _tempered(found[density], heed) for density in _from_below(network, block)}
     pool = [potential for group in found.values() for potential in group]
     pool += [
         Potential(None, graph[name].plates, evidence(scope, name)) for name in block.discrete if graph[name].is_data
@@ -134,29 +152,32 @@ def _eliminate(network: Network, scope: Scope, i: int, mode: str, checks: list[A
     return parts
 
 
-def _update(network: Network, scope: Scope, i: int, mode: str, checks: list[Any]) -> list[Tensor]:
+def _update(network: Network, scope: Scope, i: int, mode: str, checks: list[Any], heed: Any = None) -> list[Tensor]:
     """Update one block, and return its parts of the free energy."""
     block = network.blocks[i]
     for unit in block.units:
         update_unit(network, scope, unit)
     if block.alternating:
-        _alternate(network, scope, i, mode)
+        _alternate(network, scope, i, mode, heed)
     exact = bool(block.steps) and not block.alternating
-    return _eliminate(network, scope, i, mode, checks) if exact else _entropies(scope, block.names)
+    return _eliminate(network, scope, i, mode, checks, heed) if exact else _entropies(scope, block.names)
 
 
-def sweep(network: Network, scope: Scope, mode: str, closing: bool = False, omit: Collection[Term] = ()) -> Sweep:
+def sweep(
+    network: Network, scope: Scope, mode: str, closing: bool = False, omit: Collection[Term] = (), heed: Any = None
+) -> Sweep:
     """Update every block once.
 
     A `closing` sweep ends with the first block again, which makes it the best given the rest.
     The free energy lacks the loose terms in `omit`.
+    Discrete blocks raise what their children bring from other blocks to the power `heed`.
     """
     order, checks = list(network.blocks), list[Any]()
     if closing and len(order) > 1 and network.iterative:
         _update(network, scope, order[0], mode, checks)
         order = [*order[1:], order[0]]
     parts = [Tensor(np.zeros(scope.sizes[SAMPLE]), (SAMPLE,))]
-    parts += [part for i in order for part in _update(network, scope, i, mode, checks)]
+    parts += [part for i in order for part in _update(network, scope, i, mode, checks, heed)]
     parts.append(
         expected_log_density(
             scope, [term for density in network.loose for term in density.terms if term not in omit]
@@ -214,35 +235,70 @@ def _complete(scope: Scope, unit: Unit, name: str) -> dict[str, Tensor]:
     }
 
 
-def repeat(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any = None) -> tuple[Scope, Any]:
-    """Sweep `count` times, and return the scope with what they carry forward and whether all stayed in range.
-
-    With a `tolerance` for each sample, it is frozen once a sweep gains less, and so depends on no other.
-    """
+def repeat(network: Network, scope: Scope, mode: str, count: Any) -> tuple[Scope, Any]:
+    """Sweep `count` times, and return the scope with what they carry forward and whether all stayed in range."""
 
     @sharing()
-    def again(state: Any) -> Any:
-        done, beliefs, last, active, exact = state
-        trial = scope.fork(beliefs)
-        result = sweep(network, trial, mode)
-        updated = carried(network, trial)
-        if tolerance is not None:
+    def again(_: Any, state: Any) -> Any:
+        trial = scope.fork(state[0])
+        exact = sweep(network, trial, mode).exact
+        return carried(network, trial), state[1] & exact
 
-            def choose(new: Tensor, old: Tensor) -> Tensor:
-                return Tensor(jnp.where(Tensor(active, (SAMPLE,)).array(new.dims), new.data, old.data), new.dims)
-
-            updated = jax.tree.map(choose, updated, beliefs, is_leaf=lambda x: isinstance(x, Tensor))
-            last, active = result.energy, active & (last - result.energy > tolerance)
-        return done + 1, updated, last, active, exact & result.exact
-
-    samples = scope.sizes[SAMPLE]
-    state = 0, carried(network, scope), jnp.full(samples, np.inf), jnp.ones(samples, bool), True
-    _, beliefs, _, _, exact = lax.while_loop(lambda state: (state[0] < count) & state[3].any(), again, state)
+    beliefs, exact = lax.fori_loop(0, count, again, (carried(network, scope), True))
     return scope.fork(beliefs), exact
 
 
-def converge(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any) -> tuple[Beliefs, Any]:
-    """From `start`, what each sample carries into its last sweep, and whether all stayed in range."""
+class _Descent(NamedTuple):
+    """The state of a loop of sweeps. `energy` and `active` have an entry for each sample."""
+
+    sweeps: Any
+    beliefs: Beliefs
+    energy: Any
+    active: Any
+    exact: Any
+
+
+def _where(samples: Any, chosen: Beliefs, other: Beliefs) -> Beliefs:
+    def choose(new: Tensor, old: Tensor) -> Tensor:
+        return Tensor(jnp.where(Tensor(samples, (SAMPLE,)).array(new.dims), new.data, old.data), new.dims)
+
+    return jax.tree.map(choose, chosen, other, is_leaf=lambda x: isinstance(x, Tensor))
+
+
+def converge(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any, starts: Any) -> tuple[Beliefs, Any]:
+    """What each sample carries into its last sweep, and whether all stayed in range.
+
+    A sample is frozen once a sweep gains less than its `tolerance`, and so depends on no other. From even odds, a
+    narrow state can capture the other blocks for good. So there is a second start, which anneals the discrete
+    blocks from their priors. A sample goes on with it if it then has a lower free energy than the first ended with.
+    """
     start(network, scope)
-    scope, exact = repeat(network, scope, mode, count - 1, tolerance)
-    return scope.beliefs, exact
+    samples = scope.sizes[SAMPLE]
+    first = _Descent(0, carried(network, scope), jnp.full(samples, np.inf), jnp.ones(samples, bool), True)
+    two_starts = any(_from_below(network, block) for block in network.blocks.values())
+
+    def descend(attempt: Any, best: _Descent) -> _Descent:
+        def is_better(energy: Any) -> Any:
+            return (attempt == 0) | (energy < best.energy - _CLEAR_GAIN * tolerance)
+
+        @sharing()
+        def again(state: _Descent) -> _Descent:
+            trial = scope.fork(state.beliefs)
+            annealing = (attempt > 0) & (state.sweeps < len(_ANNEALING))
+            heed = jnp.where(annealing, jnp.asarray(_ANNEALING)[state.sweeps], 1) if two_starts else None
+            result = sweep(network, trial, mode, heed=heed)
+            goes_on = annealing | ((state.energy - result.energy > tolerance) & is_better(result.energy))
+            return _Descent(
+                sweeps=state.sweeps + 1,
+                beliefs=_where(state.active, carried(network, trial), state.beliefs),
+                energy=jnp.where(state.active, result.energy, state.energy),
+                active=state.active & goes_on,
+                exact=state.exact & result.exact,
+            )
+
+        end = lax.while_loop(lambda state: (state.sweeps < count - 1) & state.active.any(), again, first)
+        beliefs = _where(jnp.broadcast_to(is_better(end.energy), samples), end.beliefs, best.beliefs)
+        return end._replace(beliefs=beliefs, exact=end.exact & best.exact)
+
+    end = lax.fori_loop(0, starts, descend, first) if two_starts else descend(0, first)
+    return end.beliefs, end.exact

@@ -14,7 +14,7 @@ import numpy as np
 from fedecomp.errors import FormatError
 from fedecomp.storage.replacing import replacing
 
-VERSION = 2
+VERSION = 3
 _FORMAT = "fedecomp"
 _HEADER = "header.json"
 # The zip's comment, which ends the file, is the SHA-256 of all that comes before it, in hexadecimal digits.

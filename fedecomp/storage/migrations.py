@@ -1,7 +1,8 @@
 """Bringing what earlier releases saved up to date: files, checkpoints, and pickles of fits and estimators.
 
-Release 0.1.0 wrote format version 1. Its pickles also name `api.fitted._restore`, `api.known.Known`,
-`api.model._rebuild` and `learning.options.Options`, which must stay where they are.
+Release 0.1.0 wrote format version 1, and 0.2.0 version 2. Their pickles also name `api.fitted._restore`,
+`api.known.Known`, `api.known._restore`, `api.model._rebuild` and `learning.options.Options`, which must stay where
+they are.
 """
 
 from __future__ import annotations
@@ -49,9 +50,18 @@ def upgrade_header(header: Mapping[str, Any], arrays: Sequence[np.ndarray], sour
             "Upgrade fedecomp."
         )
     try:
-        return dict(header) if version > 1 else _from_version_1(header, arrays)
+        if version < 2:
+            header = _from_version_1(header, arrays)
+        if version < 3:
+            header = _from_version_2(header)
+        return dict(header)
     except LookupError as error:
         raise FormatError(f"{source} is damaged: its header lacks {error}.") from error
+
+
+def _from_version_2(header: Mapping[str, Any]) -> dict[str, Any]:
+    """Its fits inferred Q from one start, and whatever was trained on their terms relies on that."""
+    return {**header, "accuracy": header["accuracy"] | {"starts": 1}}
 
 
 def _from_version_1(header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
