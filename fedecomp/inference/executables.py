@@ -51,7 +51,7 @@ def _forget_traces() -> None:
     jitted = type(jax.jit(abs))
     for function in gc.get_objects():
         if type(function) is jitted and str(function.__module__).startswith(("jax.", "fedecomp.")):
-            function.clear_cache()
+            function.clear_cache()  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
