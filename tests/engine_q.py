@@ -83,7 +83,7 @@ def _gaussians(scope, unit):
 
 def _continuous(scope, unit):
     name = unit.names[0]
-    variable, belief = scope.graph[name], scope.beliefs.continuous[name]
+    variable, belief = scope.graph[name], scope.posterior.continuous[name]
 
     def flat(tensor):
         array = _array(scope, tensor, name, axes=zip(variable.dims, variable.shape, strict=True))

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose
 
 import fedecomp as fd
 from fedecomp import models, storage
+from fedecomp.execution.passes import Expectation
 from fedecomp.learning.em import Trainer
-from fedecomp.learning.expectation import Expectation
 
 COUNTS = np.random.default_rng(0).poisson(2.0, size=(30, 5))
 START = {"words": np.random.default_rng(1).dirichlet(np.ones(5), 2)}

@@ -12,7 +12,8 @@ from scipy.stats import norm
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.inference import executables, recursions
+from fedecomp.execution import executables
+from fedecomp.inference import recursions
 from fedecomp.settings import engine_settings
 
 

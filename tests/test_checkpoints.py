@@ -15,8 +15,8 @@ from scipy.sparse import csr_array
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.inference import batches, layout
-from fedecomp.learning import corpus
+from fedecomp.execution import corpus, layout
+from fedecomp.execution import stacks as batches
 from fedecomp.learning.em import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

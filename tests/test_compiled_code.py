@@ -17,8 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.api import results
-from fedecomp.inference import executables
-from fedecomp.inference.executables import Compiled
+from fedecomp.execution import executables
+from fedecomp.execution.executables import Compiled
 
 NODES = list("abcdef")
 EDGES = [tuple(edge) for edge in ("ab", "ac", "bd", "cd", "de", "cf", "ef")]

@@ -16,8 +16,8 @@ from scipy.special import logsumexp, softmax
 
 import fedecomp as fd
 from fedecomp import models
+from fedecomp.execution.passes import Expectation
 from fedecomp.learning import em
-from fedecomp.learning.expectation import Expectation
 
 rng = np.random.default_rng(0)
 STEPS = np.arange(40.0)[:, None]

@@ -9,7 +9,7 @@ from numpyro.distributions import Categorical, Normal
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.api.schema import network_for
-from fedecomp.learning.regression_blocks import find_blocks
+from fedecomp.learning.m_step.regression_blocks import find_blocks
 from fedecomp.settings import engine_settings
 
 
@@ -20,7 +20,7 @@ def regression():
 
 @pytest.mark.parametrize("inputs", [40, 41])
 def test_a_regression_reaches_the_ridge_solution_by_either_method(inputs, monkeypatch):
-    monkeypatch.setattr("fedecomp.learning.limits._HESSIAN_WORK", 40**3)
+    monkeypatch.setattr("fedecomp.learning.m_step.limits._HESSIAN_WORK", 40**3)
     rng = np.random.default_rng(0)
     u, y = rng.normal(size=(16, inputs)), rng.normal(size=16)
     fitted = fit(regression(), {"u": u, "y": y}, max_iter=1 if inputs == 40 else 10, tol=0, init={"slope": 0.0})

@@ -16,19 +16,20 @@ from scipy.stats import multivariate_t, norm
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.inference import batches, layout
+from fedecomp.execution import layout
+from fedecomp.execution import stacks as batches
 
 
 @pytest.fixture
 def layouts(monkeypatch):
     """The layout of every pass over some samples."""
-    found, in_parallel = [], batches.Batches.in_parallel
+    found, in_parallel = [], batches.Stacks.in_parallel
 
     def record(self, work):
         found.append(self.layout)
         return in_parallel(self, work)
 
-    monkeypatch.setattr(batches.Batches, "in_parallel", record)
+    monkeypatch.setattr(batches.Stacks, "in_parallel", record)
     return found
 
 

@@ -14,9 +14,9 @@ from scipy.special import logsumexp
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.inference.kernels import Kernel
-from fedecomp.inference.triangular import cholesky, solve_lower, triangular_root
+from fedecomp.execution.kernels import Kernel
 from fedecomp.tensors import Tensor, few_at_a_time, inverse_logdet, invert
+from fedecomp.tensors.triangular import cholesky, solve_lower, triangular_root
 
 
 @pytest.mark.parametrize("size", [1, 3, 12, 13, 30])

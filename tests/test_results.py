@@ -13,8 +13,8 @@ import fedecomp as fd
 from fedecomp import models
 from fedecomp.api import results
 from fedecomp.api.schema import network_for
-from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import Layout
+from fedecomp.execution.layout import Layout
+from fedecomp.execution.stacks import Stacks
 
 
 @fd.model(data={"x": "time", "y": ""})
@@ -84,6 +84,6 @@ def test_only_samples_with_a_partly_missing_vector_get_a_mask_for_each_cell():
     assert_allclose(fitted.free_energy(X), list(map(energy, X)), rtol=1e-10, atol=1e-12)
     schema = fitted.bound(X).schema
     data = schema.encode(X)
-    batches = Batches(Layout(network_for(schema.plan, data.missing, np.float64), data))
+    batches = Stacks(Layout(network_for(schema.plan, data.missing, np.float64), data))
     by_cell = [s for i, (_, s) in enumerate(batches.slots) if batches.on_host(i).present["x"].data.ndim == 2]
     assert np.concatenate(by_cell).tolist() == [7, 250]

@@ -26,8 +26,8 @@ def spoil_step(monkeypatch, step, change):
 
 
 def shift_means(trainer, found):
-    shared = found.shared._replace(values=found.shared.values | {"mean": found.shared.values["mean"] + 1})
-    return found._replace(shared=shared, tables=trainer.network.tabulate(shared))
+    shared = found.params._replace(values=found.params.values | {"mean": found.params.values["mean"] + 1})
+    return found._replace(params=shared, tables=trainer.network.tabulate(shared))
 
 
 def test_each_way_to_end_has_its_reason(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 import fedecomp
 
 PACKAGE = Path(fedecomp.__file__).parent
-ENGINE = "errors settings tensors data families language graph plan inference learning terms"
+ENGINE = "errors settings tensors data families language graph plan density inference terms execution learning"
 LAYERS = ENGINE + " storage api loading estimators plots research"
 
 

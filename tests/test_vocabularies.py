@@ -22,7 +22,7 @@ from fedecomp.api.schema import Schema
 from fedecomp.api.surveys import settle_in_parts
 from fedecomp.data import stores
 from fedecomp.errors import DataError, DeclarationError
-from fedecomp.learning.processes import Team
+from fedecomp.execution.processes import Team
 
 
 @fd.model()

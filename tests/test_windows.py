@@ -9,8 +9,8 @@ from oracles import forward_gaussian
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.inference import layout
-from fedecomp.inference.windows import Windows
+from fedecomp.execution import layout
+from fedecomp.execution.windows import Windows
 
 LENGTHS = (700, 40, 0, 257, 1, 520)
 

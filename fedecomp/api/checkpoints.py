@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from fedecomp import storage
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.saving import check_model, header_of, restore, stored_q
 from fedecomp.api.schema import Schema
 from fedecomp.errors import FormatError
-from fedecomp.learning.beliefs import Carried, by_element, from_elements
+from fedecomp.execution.carried import Carried, by_element, from_elements
+from fedecomp.execution.passes import Expectation
+from fedecomp.execution.processes import Team
 from fedecomp.learning.em import Progress, Run, Trainer
-from fedecomp.learning.expectation import Expectation
 from fedecomp.learning.options import Options
-from fedecomp.learning.processes import Team
 from fedecomp.storage import migrations
 
 if TYPE_CHECKING:
@@ -81,7 +81,12 @@ class Checkpoint:
     """
 
     def __init__(
-        self, path: Path, model: Model, bind: Callable[[Run], Bound], trainer: Trainer, given: Mapping[str, np.ndarray]
+        self,
+        path: Path,
+        model: Model,
+        bind: Callable[[Run], FitState],
+        trainer: Trainer,
+        given: Mapping[str, np.ndarray],
     ) -> None:
         self.path, self.model, self.bind, self.trainer, self.given = path, model, bind, trainer, given
         self.options, self.team = trainer.options, trainer.corpus.team
@@ -168,7 +173,7 @@ class Checkpoint:
         """Each sample's stored Q, in this process's layout."""
         state = file.header["progress"]
         expectation = Expectation(self.trainer.corpus, residual=state["residual"])
-        start = expectation.begin(run.shared, self.trainer.network.tabulate(run.shared))
+        start = expectation.begin(run.params, self.trainer.network.tabulate(run.params))
         arrays = [file.arrays[i] for i in state["beliefs"]]
         if file.header["version"] > 1:
             return from_elements(arrays, start)

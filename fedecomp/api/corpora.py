@@ -12,14 +12,14 @@ import numpy as np
 from fedecomp.api.schema import Schema, network_for
 from fedecomp.api.surveys import Survey, settle_in_parts
 from fedecomp.data import Dataset, Stream, count_samples, take_samples
+from fedecomp.density.network import Network
 from fedecomp.errors import DataError
-from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import Layout
-from fedecomp.inference.network import Network
+from fedecomp.execution.corpus import Corpus
+from fedecomp.execution.layout import Layout
+from fedecomp.execution.processes import Team
+from fedecomp.execution.stacks import Stacks
 from fedecomp.language import Declaration
-from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.options import Options
-from fedecomp.learning.processes import Team
 
 # Not taken from max_iter, so that fits which differ only in that share compiled code.
 _USUAL_PASSES = 100
@@ -63,8 +63,8 @@ def _checked_groups(groups: Sequence[Any], count: int, weights: np.ndarray | Non
     return members
 
 
-def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Batches:
-    return Batches(Layout(network, data, groups=groups, passes=_USUAL_PASSES), weights)
+def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Stacks:
+    return Stacks(Layout(network, data, groups=groups, passes=_USUAL_PASSES), weights)
 
 
 def _in_memory(
@@ -87,7 +87,7 @@ def _in_memory(
         times = np.bincount(picked, minlength=len(data))
         weighted = whole
         if times.max() > 1:
-            weighted = Batches(whole.layout, times * (1.0 if weights is None else weights))
+            weighted = Stacks(whole.layout, times * (1.0 if weights is None else weights))
         return Corpus.in_memory([weighted.only(times > 0)], team)
 
     return schema, survey, map(corpus, members or [None])
@@ -113,10 +113,10 @@ def _streamed(schema: Schema, stream: Stream, options: Options, team: Team) -> t
                 )
             yield batch
 
-    def parts() -> Iterator[Batches]:
+    def parts() -> Iterator[Stacks]:
         return (lay_out(network, data, None) for data in Stream(again).map(schema.encode))
 
-    def pick(positions: np.ndarray) -> list[Batches]:
+    def pick(positions: np.ndarray) -> list[Stacks]:
         wanted = zip(again(), np.split(positions, np.searchsorted(positions, starts[1:-1])), starts, strict=False)
         taken = (take_samples(batch, rows - start) for batch, rows, start in wanted if len(rows))
         return [lay_out(network, schema.encode(batch), None) for batch in taken]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedecomp.api import fitting, marginals, results, sampling, saving
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.schema import KnownSizes
 from fedecomp.api.surveys import for_each_part
 from fedecomp.data import Source
@@ -31,10 +31,10 @@ class Fitted:
     Results are NumPy, and a sample's never depend on the others'.
     """
 
-    def __init__(self, model: Model, bound: Bound) -> None:
+    def __init__(self, model: Model, bound: FitState) -> None:
         self.model, self._bound = model, bound
 
-    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
+    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> FitState:
         """The parameters with their schema. A fit settled that once; the arguments serve `with_params`."""
         return self._bound
 
@@ -45,7 +45,7 @@ class Fitted:
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The shared parameters: their modes, or under `fd.posterior` their means."""
-        return {name: np.array(value) for name, value in self.run.shared.values.items()}
+        return {name: np.array(value) for name, value in self.run.params.values.items()}
 
     @property
     def categories(self) -> dict[str, tuple[Label, ...]]:
@@ -182,7 +182,7 @@ class _Forked(Fitted):
     def __init__(self, model: Model, error: RuntimeError) -> None:
         self.model, self._error = model, error
 
-    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
+    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> FitState:
         raise self._error
 
     def __repr__(self) -> str:

@@ -13,16 +13,16 @@ from sklearn.exceptions import ConvergenceWarning
 
 from fedecomp.api.checkpoints import Checkpoint, checkpoint_path, refusal, stored_schema
 from fedecomp.api.corpora import checked_weights, lay_out, read_corpora
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.schema import Schema, network_for
 from fedecomp.api.surveys import Survey
 from fedecomp.errors import DataError, DeclarationError
+from fedecomp.execution.corpus import Corpus
+from fedecomp.execution.groups import Report, side_by_side
+from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
-from fedecomp.learning.corpus import Corpus
 from fedecomp.learning.em import Progress, Run, Trainer, data_scales
-from fedecomp.learning.groups import Report, side_by_side
 from fedecomp.learning.options import Options
-from fedecomp.learning.processes import Team
 from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
 from fedecomp.settings import engine_settings
@@ -59,9 +59,9 @@ def _read(
     return read_corpora(model.declaration, X, groups, options, team)
 
 
-def _fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team) -> list[Bound]:
+def _fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team) -> list[FitState]:
     schema, survey, corpora = _read(model, X, groups, options, team)
-    bind = functools.partial(Bound, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
+    bind = functools.partial(FitState, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
     count = 1 if groups is None else len(groups)
     inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
     if len(inits) != count:
@@ -83,7 +83,7 @@ def _fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Opt
     return [bind(run) for run in side_by_side(fit, corpora, allowed=options.checkpoint is None)]
 
 
-def fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options) -> list[Bound]:
+def fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options) -> list[FitState]:
     """One fit for each group of samples, or with no groups one for all."""
     with engine_settings():
         team = Team.of(options.distributed)
@@ -97,18 +97,18 @@ def fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Opti
     return bounds
 
 
-def _fit_batch(bound: Bound, X: Any, options: Options, decay: float, team: Team) -> Run:
+def _fit_batch(bound: FitState, X: Any, options: Options, decay: float, team: Team) -> Run:
     schema, run = bound.schema, bound.run
-    given_starts(schema.plan.graph, run.shared.values, options.fixed)
+    given_starts(schema.plan.graph, run.params.values, options.fixed)
     data = schema.encode(X)
     weights = checked_weights(options.sample_weight, len(data))
     patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
     missing = {name: max(pattern.get(name, 0) for pattern in patterns) for name in data.missing}
     corpus = Corpus.in_memory([lay_out(network_for(schema.plan, missing, bound.dtype), data, weights)], team)
-    return stepwise(Trainer(corpus, (run.shared.typical, run.shared.units), options), run, decay)
+    return stepwise(Trainer(corpus, (run.params.locations, run.params.scales), options), run, decay)
 
 
-def fit_batch(bound: Bound, X: Any, options: Options, decay: float) -> Bound:
+def fit_batch(bound: FitState, X: Any, options: Options, decay: float) -> FitState:
     """One step of stepwise EM."""
     if not 0.5 < decay <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1; got {decay!r}.")

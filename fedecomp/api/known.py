@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,17 +11,18 @@ import jax
 import numpy as np
 
 from fedecomp.api.fitted import Fitted, unless_forked
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.saving import Path, pickled, unpickled
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
+from fedecomp.density.state import Parameters
 from fedecomp.errors import DataError, DeclarationError
+from fedecomp.execution.cache import cached
+from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import parameter_shapes
-from fedecomp.inference.kernels import parameter_jit
-from fedecomp.inference.state import Shared
 from fedecomp.language import Declaration
-from fedecomp.learning import typical
 from fedecomp.learning.em import Run
-from fedecomp.learning.maximisation import at_points
+from fedecomp.learning.initialise import scales as typical
+from fedecomp.learning.m_step.maximisation import at_points
 from fedecomp.learning.options import Options
 from fedecomp.learning.validity import check_arguments, checked_values
 from fedecomp.plan import Plan
@@ -66,7 +66,7 @@ def _sizes_from(declaration: Declaration, params: Mapping[str, np.ndarray]) -> d
         sizes |= found
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _centring(plan: Plan) -> Any:
     return parameter_jit(plan, lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
 
@@ -77,7 +77,7 @@ class Known(Fitted):
     def __init__(self, model: Model, params: Mapping[str, Any], options: Options) -> None:
         self.model, self.options = model, options
         self._params = {name: np.array(value, np.float64) for name, value in params.items()}
-        self._settled: Bound | None = None
+        self._settled: FitState | None = None
         with engine_settings():
             self._sizes = _sizes_from(model.declaration, self._params)
             plan = None
@@ -96,13 +96,13 @@ class Known(Fitted):
             raise DeclarationError(f"with_params needs every shared parameter, but lacks {absent}.")
         return values
 
-    def _bind(self, schema: Schema) -> Bound:
-        shared = _centring(schema.plan)(self._checked(schema.plan))
-        check_arguments(schema.plan, shared)
-        run = Run(jax.device_get(shared), stop_reason="with_params")
-        return Bound(schema, run, self.options.accuracy, np.dtype(self.options.dtype))
+    def _bind(self, schema: Schema) -> FitState:
+        params = _centring(schema.plan)(self._checked(schema.plan))
+        check_arguments(schema.plan, params)
+        run = Run(jax.device_get(params), stop_reason="with_params")
+        return FitState(schema, run, self.options.accuracy, np.dtype(self.options.dtype))
 
-    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> Bound:
+    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> FitState:
         declaration = self.model.declaration
         if X is None and (self._settled is None or sizes is not None):
             sizes = sizes or KnownSizes(declaration)
@@ -125,7 +125,7 @@ class Known(Fitted):
 
     @property
     def run(self) -> Run:
-        return Run(Shared(self._params, {}, {}, {}, {}), stop_reason="with_params")
+        return Run(Parameters(self._params, {}, {}, {}, {}), stop_reason="with_params")
 
     def save(self, path: Path) -> None:
         if self._settled is None:

@@ -9,12 +9,12 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.sparse import issparse
 
-from fedecomp.api.results import Bound, ask, query_network
+from fedecomp.api.results import FitState, ask, query_network
 from fedecomp.data import Dataset, is_named
+from fedecomp.density.network import Network
 from fedecomp.errors import DeclarationError
+from fedecomp.execution.queries import MostProbable, end_to_end
 from fedecomp.graph import Variable
-from fedecomp.inference.network import Network
-from fedecomp.inference.queries import MostProbable, end_to_end
 from fedecomp.plan import Plan
 from fedecomp.terms.posteriors import Marginals, as_distribution
 
@@ -48,7 +48,7 @@ def _to_read(network: Network, names: Sequence[str]) -> tuple[str, ...]:
     )
 
 
-def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) -> dict[str, Any]:
+def marginals(bound: FitState, X: Any, variables: Sequence[str] | None, form: str) -> dict[str, Any]:
     """Each variable as one array, or as a list with an array for each sample where lengths differ."""
     plan, data = bound.schema.plan, bound.schema.encode(X).untrimmed()
     graph, names = plan.graph, _chosen(plan, data, variables, form)
@@ -94,11 +94,11 @@ def marginals(bound: Bound, X: Any, variables: Sequence[str] | None, form: str) 
     return {name: finish(name) for name in names}
 
 
-def parameter_posteriors(bound: Bound) -> dict[str, Any]:
+def parameter_posteriors(bound: FitState) -> dict[str, Any]:
     """A regression's posterior is given by its marginals over each parameter's last axis."""
     plan, found = bound.schema.plan, {}
     for name, (_, arrays) in bound.run.posteriors.items():
-        mean = bound.run.shared.values[name]
+        mean = bound.run.params.values[name]
         if name in plan.conjugates:
             found[name] = plan.conjugates[name].distribution(tuple(arrays))
         else:

@@ -13,11 +13,12 @@ import numpy as np
 
 from fedecomp.api.schema import Schema, common_lengths, network_for
 from fedecomp.data import Dataset, Stream, count_samples
+from fedecomp.density.network import PARTLY_MISSING, Network, Tables
 from fedecomp.errors import DataError, LimitError, NumericalError
-from fedecomp.inference.batches import Batches
-from fedecomp.inference.layout import LARGEST_SAMPLE, Layout, sweep_cost
-from fedecomp.inference.network import PARTLY_MISSING, Network, Tables
-from fedecomp.inference.queries import Accuracy, Join, Reader, Receiver, run_query, summed
+from fedecomp.execution.cache import cached
+from fedecomp.execution.layout import LARGEST_SAMPLE, Layout, sweep_cost
+from fedecomp.execution.queries import Accuracy, Join, Reader, Receiver, run_query, summed
+from fedecomp.execution.stacks import Stacks
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
@@ -40,7 +41,7 @@ Features = Decomposition | Scores
 
 
 @dataclass(frozen=True, eq=False)
-class Bound:
+class FitState:
     """Parameters together with the schema that they belong to."""
 
     schema: Schema
@@ -55,7 +56,7 @@ class Bound:
         if found is None:
             if len(self._numbers) >= _KEPT_PATTERNS:
                 self._numbers.clear()
-            found = self._numbers[network] = jax.device_put(self.run.shared), network.tabulate(self.run.shared)
+            found = self._numbers[network] = jax.device_put(self.run.params), network.tabulate(self.run.params)
         return found
 
 
@@ -71,7 +72,7 @@ def _every_gap(schema: Schema, missing: Mapping[str, int]) -> dict[str, int]:
     return levels
 
 
-def query_network(bounds: Sequence[Bound], data: Dataset) -> Network:
+def query_network(bounds: Sequence[FitState], data: Dataset) -> Network:
     """The network that answers for this data.
 
     Each pattern of inputs with gaps has its own, which is compiled. So data with any gap takes the one in which every
@@ -87,7 +88,7 @@ def query_network(bounds: Sequence[Bound], data: Dataset) -> Network:
 
 
 def ask(
-    bounds: Sequence[Bound],
+    bounds: Sequence[FitState],
     data: Dataset,
     reader: Reader | None,
     receive: Receiver,
@@ -97,11 +98,11 @@ def ask(
     """Infer Q for every sample under each of the fits; see `run_query`."""
     network = query_network(bounds, data)
     passes = len(bounds) * max(_USUAL_CALLS, bounds[0].accuracy.sweeps * network.iterative)
-    batches = Batches(Layout(network, data, passes=passes, **layout))
+    batches = Stacks(Layout(network, data, passes=passes, **layout))
     run_query(batches, [bound.numbers(network) for bound in bounds], bounds[0].accuracy, reader, receive, join=join)
 
 
-def _read(fits: Sequence[Fitted], X: Any) -> tuple[list[Bound], Dataset]:
+def _read(fits: Sequence[Fitted], X: Any) -> tuple[list[FitState], Dataset]:
     bounds = [fit.bound(X) for fit in fits]
     first = bounds[0].schema
     if any((b.schema.plan.graph.digest, b.schema.inputs) != (first.plan.graph.digest, first.inputs) for b in bounds):
@@ -141,7 +142,7 @@ class _Request:
     build: Callable[[], Features] = field(compare=False)
 
 
-@functools.lru_cache(maxsize=256)
+@cached
 def _reader(request: _Request) -> tuple[Features, Callable[[], Sequence[Any]]]:
     reader = request.build()
     return reader, functools.cache(reader.columns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +14,14 @@ from jax import lax
 from numpyro.distributions import constraints
 
 from fedecomp.api.held import axes_of, read_held
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.schema import Schema
 from fedecomp.data import Input
+from fedecomp.density.links import evaluate
 from fedecomp.errors import DataError, DeclarationError
+from fedecomp.execution.cache import cached
+from fedecomp.execution.kernels import inline_jit
 from fedecomp.graph import KEY, Graph, Variable, is_lagged, lagged, trace
-from fedecomp.inference.kernels import KEPT_MODELS, inline_jit
-from fedecomp.inference.links import evaluate
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Values = dict[str, Tensor]
@@ -108,7 +108,7 @@ class _Program:
     graph: Graph = field(compare=False)
 
 
-@functools.lru_cache(maxsize=KEPT_MODELS)
+@cached
 def _sampler(program: _Program, names: tuple[str, ...], sizes: tuple[tuple[str, int], ...]) -> Callable[..., Values]:
     """The compiled draw of these variables, from the values of all others and a seed."""
     graph = program.graph
@@ -154,7 +154,7 @@ def _lengths(schema: Schema, sizes: Mapping[str, int], held: Mapping[str, int]) 
 
 
 def draw_samples(
-    bound: Bound, count: int, sizes: Mapping[str, int], given: Any, rng: np.random.Generator
+    bound: FitState, count: int, sizes: Mapping[str, int], given: Any, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Every variable of `count` samples. Those that `given` names are held at its values."""
     schema = bound.schema
@@ -169,7 +169,7 @@ def draw_samples(
                 f"The per-sample {name!r} has a flat prior, which cannot be drawn from. "
                 "Give it prior=, or pass its values in given=."
             )
-    values = {name: Tensor(value, graph[name].dims) for name, value in bound.run.shared.values.items()}
+    values = {name: Tensor(value, graph[name].dims) for name, value in bound.run.params.values.items()}
     values |= {dim: Tensor(np.arange(n), (dim,)) for dim, n in dims.items()}
     for name, tensor in held.values.items():
         values |= _with_copies(local[name], tensor)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedecomp import storage
-from fedecomp.api.results import Bound
+from fedecomp.api.results import FitState
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.data import Input
 from fedecomp.errors import DeclarationError, FormatError, LimitError
-from fedecomp.inference.queries import Accuracy
+from fedecomp.execution.queries import Accuracy
 from fedecomp.language import Block, MeanField
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
@@ -35,13 +35,13 @@ def stored_q(blocks: Sequence[Any] | None) -> MeanField | None:
 
 
 def header_of(
-    model: Model, bounds: Sequence[Bound], arrays: storage.Arrays, classes: Sequence[Any] | None = None
+    model: Model, bounds: Sequence[FitState], arrays: storage.Arrays, classes: Sequence[Any] | None = None
 ) -> dict[str, Any]:
     """Of fits that share a schema: one, or one for each class."""
     bound = bounds[0]
     schema, plan = bound.schema, bound.schema.plan
     with engine_settings():
-        fingerprint = storage.fingerprint(plan, bound.run.shared, arrays)
+        fingerprint = storage.fingerprint(plan, bound.run.params, arrays)
     return {
         "version": storage.VERSION,
         "model": {
@@ -65,7 +65,7 @@ def header_of(
     }
 
 
-def save(path: Path, model: Model, bounds: Sequence[Bound], classes: Sequence[Any] | None = None) -> None:
+def save(path: Path, model: Model, bounds: Sequence[FitState], classes: Sequence[Any] | None = None) -> None:
     arrays = storage.Arrays()
     storage.write(path, header_of(model, bounds, arrays, classes), arrays)
 
@@ -80,11 +80,11 @@ def check_model(header: Mapping[str, Any], arrays: storage.Arrays, plan: Plan, p
                 "declared in another "
                 "place. Pass the model that was fitted, with the same arguments."
             )
-    shared = storage.decode_run(header["fits"][0], arrays).shared
+    params = storage.decode_run(header["fits"][0], arrays).params
     if header["version"] == 1:
-        difference = migrations.checksum_difference(arrays[header["checksums"]], plan, shared)
+        difference = migrations.checksum_difference(arrays[header["checksums"]], plan, params)
     else:
-        difference = storage.difference(header["fingerprint"], arrays, plan, shared)
+        difference = storage.difference(header["fingerprint"], arrays, plan, params)
     if difference is not None:
         raise FormatError(
             f"{path} holds a fit of another model: {plan.graph.name} {difference}. "
@@ -104,7 +104,7 @@ def _stored_plan(sizes: KnownSizes, header: Mapping[str, Any], path: Path) -> Pl
     return plan
 
 
-def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, path: Path) -> list[Bound]:
+def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, path: Path) -> list[FitState]:
     """The stored fits, under the stored Q."""
     with engine_settings():
         sizes = KnownSizes(model.declaration, header["sizes"], header["whole"])
@@ -113,16 +113,16 @@ def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, pat
         plan = _stored_plan(sizes, header, path)
     schema, accuracy = Schema(model.declaration, plan, inputs, header["lengths"]), Accuracy(**header["accuracy"])
     return [
-        Bound(schema, storage.decode_run(fit, arrays), accuracy, np.dtype(header["dtype"])) for fit in header["fits"]
+        FitState(schema, storage.decode_run(fit, arrays), accuracy, np.dtype(header["dtype"])) for fit in header["fits"]
     ]
 
 
-def pickled(model: Model, bound: Bound) -> tuple[dict[str, Any], list[np.ndarray]]:
+def pickled(model: Model, bound: FitState) -> tuple[dict[str, Any], list[np.ndarray]]:
     """A pickle holds what a saved file holds, so it too outlives changes to the engine."""
     arrays = storage.Arrays()
     return header_of(model, [bound], arrays), list(arrays)
 
 
-def unpickled(model: Model, header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> Bound:
+def unpickled(model: Model, header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> FitState:
     source = "The pickle"
     return restore(model, migrations.upgrade_header(header, arrays, source), storage.Arrays(arrays), source)[0]

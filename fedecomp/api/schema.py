@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,8 +11,9 @@ from numpyro.distributions import constraints
 
 from fedecomp.api.vocabularies import Role, decide_categories, draft_graph, roles_in, source_to_fit
 from fedecomp.data import Categories, Dataset, Input, Source, Support
+from fedecomp.density.network import Network
+from fedecomp.execution.cache import cached
 from fedecomp.graph import Graph, Variable, check_indices, trace
-from fedecomp.inference.network import Network
 from fedecomp.language import Declaration, MeanField
 from fedecomp.plan import Plan, make_plan
 
@@ -47,7 +47,7 @@ class _Traced:
         return isinstance(other, _Traced) and other.graph.digest == self.graph.digest
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _plan(traced: _Traced, q: MeanField | None) -> Plan:
     return make_plan(traced.graph, q)
 
@@ -57,7 +57,7 @@ def plan_for(sizes: KnownSizes, q: MeanField | None) -> Plan:
     return _plan(_Traced(trace(sizes.declaration, sizes)), q)
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _network(plan: Plan, missing: tuple[tuple[str, int], ...], dtype: np.dtype) -> Network:
     return Network(plan, dict(missing), dtype)
 

@@ -11,8 +11,8 @@ import numpy as np
 from fedecomp.api.schema import Schema, common_lengths
 from fedecomp.api.vocabularies import Role, decide_categories, draft_graph, roles_in, source_to_fit
 from fedecomp.data import Dataset, Seen, Stream
+from fedecomp.execution.processes import Team
 from fedecomp.language import Declaration
-from fedecomp.learning.processes import Team
 
 
 def for_each_part(X: Any, function: Callable[[Any], Any]) -> Iterable[Any]:

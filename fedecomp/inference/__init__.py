@@ -1,1 +1,1 @@
-"""Q for given parameters: densities as contractions, block updates, and running them over chunks of samples."""
+"""Inference: the kinds of block of Q, and the sweep over them."""

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedecomp.inference.energy import expected_log_density
-from fedecomp.inference.monomials import Density
-from fedecomp.inference.scope import Scope
+from fedecomp.density.energy import expected_log_density
+from fedecomp.density.monomials import Density
+from fedecomp.density.scope import Scope
 from fedecomp.plan import Unit
 from fedecomp.tensors import Tensor, materialised
 
@@ -42,15 +42,15 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
         gradient = tuple(part * variable.mask for part in gradient)
     natural = conjugate.natural(gradient, around[0].data)
     if unit.point:
-        share = _LEAST_VARIANCE[scope.dtype.itemsize] * (scope.shared.units[name] > 0)
+        share = _LEAST_VARIANCE[scope.dtype.itemsize] * (scope.params.scales[name] > 0)
         natural = conjugate.restrained(natural, scope.origin(name), share)
         point = scope.value(name).expand(named | own)
         value = conjugate.mean(natural) if starting else conjugate.mode(natural, point.data)
-        scope.beliefs.continuous[name] = {
+        scope.posterior.continuous[name] = {
             "value": Tensor(jnp.where(jnp.isfinite(value), value, point.data), point.dims)
         }
         return
-    if old := scope.beliefs.continuous[name].get("natural"):
+    if old := scope.posterior.continuous[name].get("natural"):
         # Rounding can carry a sum of squares below zero, most of all in float32. The old Q is then kept.
         valid = conjugate.is_proper(natural)
         natural = tuple(
@@ -59,7 +59,7 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
         )
     draws = (*named, *variable.dims[: len(variable.dims) - conjugate.event_dims])
     arrays = {"natural": natural, "moments": map(materialised, conjugate.moments(natural))}
-    scope.beliefs.continuous[name] = {
+    scope.posterior.continuous[name] = {
         key: tuple(Tensor(x, m.dims) for x, m in zip(xs, around, strict=True)) for key, xs in arrays.items()
     }
     scope.log_q[name] = lambda: [(Tensor(conjugate.entropy(natural), draws), "")]

@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 from numpyro.distributions import biject_to, constraints
 
+from fedecomp.density.energy import expected_log_density, expected_log_q
+from fedecomp.density.monomials import Density
+from fedecomp.density.nodes import free_nodes, node_dim, unconstrained_shape
+from fedecomp.density.scope import Scope
 from fedecomp.graph import Variable
-from fedecomp.inference.energy import expected_log_density, expected_log_q
 from fedecomp.inference.gaussian import log_normal_density
-from fedecomp.inference.monomials import Density
-from fedecomp.inference.nodes import free_nodes, node_dim, unconstrained_shape
-from fedecomp.inference.scope import Scope
 from fedecomp.plan import Unit
 from fedecomp.tensors import SAMPLE, Tensor
 
@@ -26,7 +26,7 @@ _START_SCALE = 0.3
 
 
 def _unit_of(scope: Scope, variable: Variable) -> Any:
-    return scope.shared.units[variable.name] if variable.support is constraints.real else 1.0
+    return scope.params.scales[variable.name] if variable.support is constraints.real else 1.0
 
 
 def start_descent(scope: Scope, unit: Unit) -> None:
@@ -35,7 +35,7 @@ def start_descent(scope: Scope, unit: Unit) -> None:
     named = scope.shape((), variable.plates)
     shape = unconstrained_shape(variable)
     dims = (*named, *(variable.dims if shape == variable.shape else (f"%free{i}" for i in range(len(shape)))))
-    location = biject_to(variable.support).inv(scope.shared.typical[variable.name])
+    location = biject_to(variable.support).inv(scope.params.locations[variable.name])
     belief = {"location": jnp.clip(location, -30, 30) if variable.mask is not None else location}
     if not unit.point:
         belief["log scale"] = jnp.log(_START_SCALE * _unit_of(scope, variable))
@@ -54,7 +54,7 @@ def _believe(scope: Scope, variable: Variable, free: dict[str, Tensor]) -> None:
         if variable.mask is not None:
             value = value * variable.mask
             value = value / value.sum(-1, keepdims=True) if variable.support is constraints.simplex else value
-        scope.beliefs.continuous[variable.name] = free | {"value": Tensor(value, (*named, *variable.dims))}
+        scope.posterior.continuous[variable.name] = free | {"value": Tensor(value, (*named, *variable.dims))}
         return
 
     def log_q() -> list[tuple[Tensor, str]]:
@@ -64,13 +64,13 @@ def _believe(scope: Scope, variable: Variable, free: dict[str, Tensor]) -> None:
         normal = Tensor(log_normal_density(-2 * free["log scale"].data), location.dims)
         return [(normal, "")] if variable.support is constraints.real else [(normal, ""), (stretched, "")]
 
-    scope.beliefs.continuous[variable.name], scope.log_q[variable.name] = free, log_q
+    scope.posterior.continuous[variable.name], scope.log_q[variable.name] = free, log_q
 
 
 def update_descent(scope: Scope, unit: Unit, densities: Sequence[Density]) -> None:
     """Natural-gradient steps for a Gaussian factor; for a point, gradient steps of Barzilai-Borwein length."""
     variable = scope.graph[unit.names[0]]
-    start = {key: tensor for key, tensor in scope.beliefs.continuous[variable.name].items() if key != "value"}
+    start = {key: tensor for key, tensor in scope.posterior.continuous[variable.name].items() if key != "value"}
     dims, samples = start["location"].dims, scope.sizes[SAMPLE]
     terms = [term for density in densities for term in density.terms]
     metric = _unit_of(scope, variable) ** 2

@@ -15,11 +15,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fedecomp.density.energy import Potential, plates_of
+from fedecomp.density.scope import LogQ, Scope
+from fedecomp.density.state import Cliques
 from fedecomp.graph import is_lagged, lagged
 from fedecomp.inference import recursions
-from fedecomp.inference.energy import Potential, plates_of
-from fedecomp.inference.scope import LogQ, Scope
-from fedecomp.inference.state import Cliques
 from fedecomp.plan import Step
 from fedecomp.tensors import (
     Exponential,
@@ -71,7 +71,7 @@ class Elimination:
     def run(self, steps: Sequence[Step]) -> Tensor:
         """Returns each sample's log Z."""
         returns = [(self._chain if step.chain else self._variable)(step) for step in steps]
-        self.scope.beliefs.discrete[self.block] = self.cliques
+        self.scope.posterior.discrete[self.block] = self.cliques
         for back in reversed(returns):
             back()
         return add(self._summed(log_of(potential), potential.plates, ()) for potential in self.pool)

@@ -13,28 +13,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fedecomp.density import links
+from fedecomp.density.energy import batch_ones, to_previous_step
+from fedecomp.density.monomials import Density, Term
+from fedecomp.density.residuals import ResidualDensity
+from fedecomp.density.scope import Scope
 from fedecomp.graph import current, is_lagged, lagged
-from fedecomp.inference import links
-from fedecomp.inference.energy import batch_ones, to_previous_step
-from fedecomp.inference.levels import (
-    MATRIX,
-    RIDGE,
-    Level,
-    Levels,
-    chain_means,
-    diagonal,
-    dot,
-    placed,
-    scan,
-    transposed,
-    with_sizes,
-)
-from fedecomp.inference.monomials import Density, Term
-from fedecomp.inference.residuals import ResidualDensity
-from fedecomp.inference.scope import Scope
+from fedecomp.inference.levels import RIDGE, Level, Levels, chain_means, with_sizes
 from fedecomp.inference.square_root import LeastSquares
 from fedecomp.plan import Unit
 from fedecomp.tensors import Tensor, add, canonical, contract, invert, multiply, plate_dims, safe_log
+from fedecomp.tensors.linear import MATRIX, diagonal, dot, placed, scan, transposed
 
 
 def _inverse(precision: Tensor) -> tuple[Tensor, Tensor]:
@@ -191,7 +180,7 @@ def _publish(
                 belief[f"covariance with {other}"] = layout.cut(covariances[level, graph[other].plates], name, other)
             if cross is not None and graph[other].plates == level:
                 belief[f"covariance with {lagged(other)}"] = layout.cut(cross, name, other)
-        scope.beliefs.continuous[name] = belief
+        scope.posterior.continuous[name] = belief
         scope.log_q[name] = lambda name=name: log_q(name)  # type: ignore[misc]
 
 
@@ -212,7 +201,7 @@ def _publish_roots(system: LeastSquares) -> None:
         if not unit.factorised and not unit.point:
             extras |= {"root": found.root} | ({"previous root": found.previous_root} if found.previous_root else {})
         for name in system.names(level):
-            scope.beliefs.continuous[name] |= {key: system.cut(tensor, name) for key, tensor in extras.items()}
+            scope.posterior.continuous[name] |= {key: system.cut(tensor, name) for key, tensor in extras.items()}
 
 
 def log_normal_density(log_precision: Any) -> Any:

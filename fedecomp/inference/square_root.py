@@ -17,27 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedecomp.density.energy import batch_ones, to_previous_step
+from fedecomp.density.residuals import Affine, Mean, Residual, uncentred
+from fedecomp.density.scope import Scope
 from fedecomp.graph import current, is_lagged
-from fedecomp.inference.energy import batch_ones, to_previous_step
-from fedecomp.inference.levels import (
-    MATRIX,
-    RIDGE,
-    Level,
-    Levels,
-    chain_means,
-    diagonal,
-    dot,
-    joined,
-    placed,
-    scan,
-    transposed,
-    with_sizes,
-)
-from fedecomp.inference.residuals import Affine, Mean, Residual, uncentred
-from fedecomp.inference.scope import Scope
-from fedecomp.inference.triangular import Rows, eliminate, solve_lower, triangular_root
+from fedecomp.inference.levels import RIDGE, Level, Levels, chain_means, with_sizes
 from fedecomp.plan import Unit, is_temporal
 from fedecomp.tensors import Ones, Operand, Tensor, add, canonical, is_state, multiply, plate_dims, sizes_of
+from fedecomp.tensors.linear import MATRIX, diagonal, dot, joined, placed, scan, transposed
+from fedecomp.tensors.triangular import Rows, eliminate, solve_lower, triangular_root
 
 # Two windows agree on a mean to a share of its deviation, or else to its last few bits.
 _MEAN_SHARE = 1e-3

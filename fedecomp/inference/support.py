@@ -19,11 +19,11 @@ from jax import Array, lax
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array, hstack
 
+from fedecomp.density.energy import batch_ones, expected_log_density, operands
+from fedecomp.density.monomials import Density
+from fedecomp.density.network import Network
+from fedecomp.density.scope import Scope
 from fedecomp.graph import current
-from fedecomp.inference.energy import batch_ones, expected_log_density, operands
-from fedecomp.inference.monomials import Density
-from fedecomp.inference.network import Network
-from fedecomp.inference.scope import Scope
 from fedecomp.tensors import LOG_ZERO, SAMPLE, Tensor, add, contract, lift, plate_dims, safe_log
 
 # Below this, a log probability holds LOG_ZERO, even if only with the weight of one cell in the largest table.
@@ -50,7 +50,7 @@ class _Table(NamedTuple):
 
 def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], Tensor]) -> None:
     """Move the samples whose even odds in `scope` reach a zero. `evidence` gives a variable's allowed states."""
-    cut = [term for density in network.loose if _may_block(network, density) for term in density.terms]
+    cut = [term for density in network.external if _may_block(network, density) for term in density.terms]
     if not cut:
         return
     samples = {SAMPLE: scope.sizes[SAMPLE]}
@@ -67,9 +67,9 @@ def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], T
     for i, block in network.blocks.items():
         for name in block.discrete:
             point = Tensor(chosen[:, choices[name].data], (SAMPLE, *choices[name].dims)).astype(scope.dtype)
-            (even,) = scope.beliefs.discrete[i][name,]
+            (even,) = scope.posterior.discrete[i][name,]
             found = point.sum([name]).map(lambda total: total > 0)
-            scope.beliefs.discrete[i][name,] = (lift(jnp.where, found, point, even),)
+            scope.posterior.discrete[i][name,] = (lift(jnp.where, found, point, even),)
 
 
 def _hidden_states(scope: Scope, density: Density) -> list[str]:

@@ -12,12 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.graph import current, lagged
-from fedecomp.inference import recursions
-from fedecomp.inference.conjugate import update_conjugate
-from fedecomp.inference.descent import start_descent, update_descent
-from fedecomp.inference.discrete import Elimination, log_of
-from fedecomp.inference.energy import (
+from fedecomp.density.energy import (
     Potential,
     expected_log_density,
     expected_log_q,
@@ -25,11 +20,16 @@ from fedecomp.inference.energy import (
     potentials,
     without_lag,
 )
+from fedecomp.density.monomials import Density, Term
+from fedecomp.density.network import Network
+from fedecomp.density.scope import Scope
+from fedecomp.density.state import Posterior
+from fedecomp.graph import current, lagged
+from fedecomp.inference import recursions
+from fedecomp.inference.conjugate import update_conjugate
+from fedecomp.inference.descent import start_descent, update_descent
+from fedecomp.inference.discrete import Elimination, log_of
 from fedecomp.inference.gaussian import update_gaussian
-from fedecomp.inference.monomials import Density, Term
-from fedecomp.inference.network import Network
-from fedecomp.inference.scope import Scope
-from fedecomp.inference.state import Beliefs
 from fedecomp.inference.support import start_in_support
 from fedecomp.plan import Block, Unit, is_temporal, settle_lag
 from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, lift, multiply, reciprocal, safe_log, sharing
@@ -59,7 +59,7 @@ def evidence(scope: Scope, name: str) -> Tensor:
     states = Tensor(np.arange(variable.states, dtype=np.int32), (name,))
     if not variable.is_data:
         return Tensor(np.ones(variable.states, scope.dtype), (name,))
-    return lift(lambda s, x, known: (s == x) | ~known, states, scope.value(name), scope.chunk.present[name]).astype(
+    return lift(lambda s, x, known: (s == x) | ~known, states, scope.value(name), scope.batch.present[name]).astype(
         scope.dtype
     )
 
@@ -69,13 +69,15 @@ def start(network: Network, scope: Scope) -> None:
     units = [unit for block in network.blocks.values() for unit in block.units]
     for i, block in network.blocks.items():
         odds = {name: evidence(scope, name) for name in block.discrete}
-        scope.beliefs.discrete[i] = {(n,): (multiply([t, t.sum([n]).map(reciprocal)]),) for n, t in odds.items()}
+        scope.posterior.discrete[i] = {(n,): (multiply([t, t.sum([n]).map(reciprocal)]),) for n, t in odds.items()}
     for unit in units:
         for variable in (scope.graph[name] for name in unit.names):
             if unit.method == "gaussian":
-                scope.beliefs.continuous[variable.name] = {"mean": Tensor(np.zeros(variable.size), ("%0",))}
+                scope.posterior.continuous[variable.name] = {"mean": Tensor(np.zeros(variable.size), ("%0",))}
             elif unit.method == "conjugate":
-                scope.beliefs.continuous[variable.name] = {"value": Tensor(scope.origin(variable.name), variable.dims)}
+                scope.posterior.continuous[variable.name] = {
+                    "value": Tensor(scope.origin(variable.name), variable.dims)
+                }
             else:
                 start_descent(scope, unit)
     for unit in sorted(units, key=lambda u: list(scope.graph.variables).index(u.names[0])) if network.iterative else ():
@@ -123,7 +125,7 @@ def _alternate(network: Network, scope: Scope, i: int, mode: str, heed: Any) -> 
         q = lift(
             jnp.where, turn, Tensor(recursions.normalise(log.data, 0, mode == "best")[0], log.dims), scope.joint([name])
         )
-        scope.beliefs.discrete[i] = {(name,): (q,)}
+        scope.posterior.discrete[i] = {(name,): (q,)}
     scope.log_q[name] = lambda: [(q.map(safe_log), "")]
 
 
@@ -180,7 +182,7 @@ def sweep(
     parts += [part for i in order for part in _update(network, scope, i, mode, checks, heed)]
     parts.append(
         expected_log_density(
-            scope, [term for density in network.loose for term in density.terms if term not in omit]
+            scope, [term for density in network.external for term in density.terms if term not in omit]
         ).scale(-1)
     )
     return Sweep(add(parts).data, jnp.all(jnp.array(checks, bool)))
@@ -191,7 +193,7 @@ def _needed(network: Network, block: Block) -> set[tuple[str, ...]]:
     graph, needed = network.graph, set()
     if block.alternating:
         return {block.discrete}
-    for density in set(network.touching(block.names)).intersection(network.loose):
+    for density in set(network.touching(block.names)).intersection(network.external):
         given = [name for unit in block.units if density in network.touching(unit.names) for name in unit.given]
         states = {name for name in (*density.factor.scope, *given) if current(name) in block.discrete}
         moved = settle_lag(graph, states)
@@ -199,15 +201,15 @@ def _needed(network: Network, block: Block) -> set[tuple[str, ...]]:
     return needed - {()}
 
 
-def carried(network: Network, scope: Scope) -> Beliefs:
+def carried(network: Network, scope: Scope) -> Posterior:
     """The part of Q that the next sweep reads before it writes, with every dimension that it can have."""
-    kept = Beliefs({}, {})
+    kept = Posterior({}, {})
     for position, (i, block) in enumerate(network.blocks.items()):
         if position or block.alternating:
             shapes = {s: scope.shape(s, plates_of(scope, s)) for s in _needed(network, block)}
             kept.discrete[i] = {states: (scope.joint(states).expand(shape),) for states, shape in shapes.items()}
         for unit, name in ((u, n) for u in block.units for n in u.names):
-            belief = scope.beliefs.continuous[name]
+            belief = scope.posterior.continuous[name]
             if unit.method == "gaussian" or unit.point:
                 belief = _complete(scope, unit, name)
             kept.continuous[name] = belief
@@ -215,7 +217,7 @@ def carried(network: Network, scope: Scope) -> Beliefs:
 
 
 def _complete(scope: Scope, unit: Unit, name: str) -> dict[str, Tensor]:
-    graph, belief = scope.graph, dict(scope.beliefs.continuous[name])
+    graph, belief = scope.graph, dict(scope.posterior.continuous[name])
     plates = graph[name].plates
     named = scope.shape(filter(scope.is_hidden, unit.given), plates)
     if unit.method != "gaussian":
@@ -244,28 +246,30 @@ def repeat(network: Network, scope: Scope, mode: str, count: Any) -> tuple[Scope
         exact = sweep(network, trial, mode).exact
         return carried(network, trial), state[1] & exact
 
-    beliefs, exact = lax.fori_loop(0, count, again, (carried(network, scope), True))
-    return scope.fork(beliefs), exact
+    posterior, exact = lax.fori_loop(0, count, again, (carried(network, scope), True))
+    return scope.fork(posterior), exact
 
 
 class _Descent(NamedTuple):
     """The state of a loop of sweeps. `energy` and `active` have an entry for each sample."""
 
     sweeps: Any
-    beliefs: Beliefs
+    posterior: Posterior
     energy: Any
     active: Any
     exact: Any
 
 
-def _where(samples: Any, chosen: Beliefs, other: Beliefs) -> Beliefs:
+def _where(samples: Any, chosen: Posterior, other: Posterior) -> Posterior:
     def choose(new: Tensor, old: Tensor) -> Tensor:
         return Tensor(jnp.where(Tensor(samples, (SAMPLE,)).array(new.dims), new.data, old.data), new.dims)
 
     return jax.tree.map(choose, chosen, other, is_leaf=lambda x: isinstance(x, Tensor))
 
 
-def converge(network: Network, scope: Scope, mode: str, count: Any, tolerance: Any, starts: Any) -> tuple[Beliefs, Any]:
+def converge(
+    network: Network, scope: Scope, mode: str, count: Any, tolerance: Any, starts: Any
+) -> tuple[Posterior, Any]:
     """What each sample carries into its last sweep, and whether all stayed in range.
 
     A sample is frozen once a sweep gains less than its `tolerance`, and so depends on no other. From even odds, a
@@ -283,22 +287,22 @@ def converge(network: Network, scope: Scope, mode: str, count: Any, tolerance: A
 
         @sharing()
         def again(state: _Descent) -> _Descent:
-            trial = scope.fork(state.beliefs)
+            trial = scope.fork(state.posterior)
             annealing = (attempt > 0) & (state.sweeps < len(_ANNEALING))
             heed = jnp.where(annealing, jnp.asarray(_ANNEALING)[state.sweeps], 1) if two_starts else None
             result = sweep(network, trial, mode, heed=heed)
             goes_on = annealing | ((state.energy - result.energy > tolerance) & is_better(result.energy))
             return _Descent(
                 sweeps=state.sweeps + 1,
-                beliefs=_where(state.active, carried(network, trial), state.beliefs),
+                posterior=_where(state.active, carried(network, trial), state.posterior),
                 energy=jnp.where(state.active, result.energy, state.energy),
                 active=state.active & goes_on,
                 exact=state.exact & result.exact,
             )
 
         end = lax.while_loop(lambda state: (state.sweeps < count - 1) & state.active.any(), again, first)
-        beliefs = _where(jnp.broadcast_to(is_better(end.energy), samples), end.beliefs, best.beliefs)
-        return end._replace(beliefs=beliefs, exact=end.exact & best.exact)
+        posterior = _where(jnp.broadcast_to(is_better(end.energy), samples), end.posterior, best.posterior)
+        return end._replace(posterior=posterior, exact=end.exact & best.exact)
 
     end = lax.fori_loop(0, starts, descend, first) if two_starts else descend(0, first)
-    return end.beliefs, end.exact
+    return end.posterior, end.exact

@@ -12,21 +12,22 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from fedecomp.density.network import Tables
+from fedecomp.density.state import Parameters
 from fedecomp.errors import NumericalError
-from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
-from fedecomp.inference.network import Tables
-from fedecomp.inference.queries import Accuracy, is_sound, run_query
-from fedecomp.inference.state import Shared
-from fedecomp.learning import typical
-from fedecomp.learning.beliefs import Carried
-from fedecomp.learning.corpus import Corpus
-from fedecomp.learning.expectation import Expectation, Totals
-from fedecomp.learning.maximisation import Maximised, maximiser_for
+from fedecomp.execution.cache import cached
+from fedecomp.execution.carried import Carried
+from fedecomp.execution.corpus import Corpus
+from fedecomp.execution.kernels import parameter_jit
+from fedecomp.execution.passes import Expectation, Totals
+from fedecomp.execution.queries import Accuracy, is_sound, run_query
+from fedecomp.learning.initialise import scales as typical
+from fedecomp.learning.initialise.starts import find_start
+from fedecomp.learning.m_step.maximisation import Maximised, maximiser_for
+from fedecomp.learning.m_step.priors import Smoothing
+from fedecomp.learning.m_step.updates import Uncertainty
 from fedecomp.learning.options import Options
-from fedecomp.learning.priors import Smoothing
-from fedecomp.learning.starts import find_start
 from fedecomp.learning.stopping import Rise, StopReason, cancellation, stop_reason
-from fedecomp.learning.updates import Uncertainty
 from fedecomp.learning.validity import check_arguments
 from fedecomp.plan import Plan
 from fedecomp.tensors import Tensor
@@ -51,7 +52,7 @@ class Run:
         fixed, smoothing: The options that it was fitted with, which `partial_fit` keeps.
     """
 
-    shared: Shared
+    params: Parameters
     posteriors: dict[str, Uncertainty] = field(default_factory=dict)
     history: tuple[float, ...] = ()
     stop_reason: StopReason = "unfinished"
@@ -62,8 +63,8 @@ class Run:
     smoothing: float = Options.smoothing
 
     def on_host(self) -> Run:
-        shared, posteriors = jax.device_get((self.shared, self.posteriors))
-        return replace(self, shared=shared, posteriors=posteriors)
+        params, posteriors = jax.device_get((self.params, self.posteriors))
+        return replace(self, params=params, posteriors=posteriors)
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,13 @@ class Progress:
     residual: bool = False
 
 
-@functools.lru_cache(maxsize=KEPT_MODELS)
+@cached
 def _scaler(plan: Plan) -> Any:
     return parameter_jit(plan, functools.partial(typical.from_data, plan))
 
 
 def data_scales(plan: Plan, moments: Mapping[str, Sequence[Any]]) -> Scales:
-    """`Shared.typical` and `Shared.units`, from each real input's count, mean and variance."""
+    """`Parameters.locations` and `Parameters.scales`, from each real input's count, mean and variance."""
     usable = {name: typical.usable_moments(*map(np.asarray, found[1:])) for name, found in moments.items()}
     return jax.device_get(_scaler(plan)(usable) if usable else typical.neutral_values(plan.graph))
 
@@ -113,10 +114,10 @@ class Trainer:
         self.maximiser = maximiser_for(self.network, frozenset(options.fixed), _has_far_regressor(self.plan, scales))
         self.smoothing = Smoothing(*map(np.float64, (options.smoothing, *corpus.extent)))
 
-    def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> tuple[Shared, Tables]:
-        shared, tables = find_start(self.maximiser, self.corpus, self.scales, given, self.smoothing, rng)
-        check_arguments(self.plan, shared)
-        return shared, tables
+    def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> tuple[Parameters, Tables]:
+        params, tables = find_start(self.maximiser, self.corpus, self.scales, given, self.smoothing, rng)
+        check_arguments(self.plan, params)
+        return params, tables
 
     def fit(
         self, given: Mapping[str, np.ndarray], progress: Progress, report: Callable[[Progress], None] | None = None
@@ -136,14 +137,14 @@ class Trainer:
         """EM from one start, or from where it was left."""
         expectation = Expectation(self.corpus, self.options.sweeps, progress.residual)
         if progress.run is None:
-            shared, tables = self.start(given, np.random.default_rng([progress.seed, progress.start]))
-            run = Run(shared)
+            params, tables = self.start(given, np.random.default_rng([progress.seed, progress.start]))
+            run = Run(params)
         else:
-            run, tables = progress.run, self.network.tabulate(progress.run.shared)
+            run, tables = progress.run, self.network.tabulate(progress.run.params)
             expectation.restore(progress.beliefs)
         coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
         for _ in range(_WARM_UP if coupled and not run.history else 1):
-            totals = self.expect(expectation, run.shared, tables, len(run.history))
+            totals = self.expect(expectation, run.params, tables, len(run.history))
         run = replace(
             run,
             stop_reason=self.stop_reason(run.history),
@@ -170,8 +171,8 @@ class Trainer:
         """The objective of these parameters, after an E-step from these beliefs."""
         expectation = Expectation(self.corpus, self.options.sweeps)
         expectation.restore(beliefs)
-        totals = expectation.run(run.shared, self.network.tabulate(run.shared))
-        return float(totals.energy) + self.maximiser.own_energy(run.shared, run.posteriors, self.smoothing)
+        totals = expectation.run(run.params, self.network.tabulate(run.params))
+        return float(totals.energy) + self.maximiser.own_energy(run.params, run.posteriors, self.smoothing)
 
     def _bar(self, done: int) -> Any:
         shown = self.options.progress
@@ -187,8 +188,8 @@ class Trainer:
         A step that raises the objective is undone and ends the run, unless that is rounding and `tol` is 0.
         """
         iteration = len(run.history) + 1
-        found = self.maximise(run.shared, run.statistics, expectation, iteration, expectation.residual)
-        totals = self.expect(expectation, found.shared, found.tables, iteration)
+        found = self.maximise(run.params, run.statistics, expectation, iteration, expectation.residual)
+        totals = self.expect(expectation, found.params, found.tables, iteration)
         objective = float(totals.energy) + float(found.energy)
         if run.history and objective > run.history[-1]:
             size = max(abs(run.history[-1]), *self.corpus.extent)
@@ -202,7 +203,7 @@ class Trainer:
         history = (*run.history, objective)
         return replace(
             run,
-            shared=found.shared,
+            params=found.params,
             posteriors=found.posteriors,
             history=history,
             stop_reason=self.stop_reason(history),
@@ -211,7 +212,7 @@ class Trainer:
 
     def maximise(
         self,
-        shared: Shared,
+        params: Parameters,
         statistics: Sequence[Tensor],
         expectation: Expectation,
         iteration: int,
@@ -219,7 +220,7 @@ class Trainer:
     ) -> Maximised:
         """With `residual`, Gaussian factors are fitted to the last pass's residuals instead of their statistics."""
         maximiser = self.maximiser.in_residual_form if residual else self.maximiser
-        found = maximiser.step(shared, statistics, self.smoothing, expectation.revisit)
+        found = maximiser.step(params, statistics, self.smoothing, expectation.revisit)
         broken = [
             name for name, finite in zip(self.maximiser.free, np.asarray(found.finite), strict=True) if not finite
         ]
@@ -233,12 +234,12 @@ class Trainer:
             )
         return found
 
-    def expect(self, expectation: Expectation, shared: Shared, tables: Tables, iteration: int) -> Totals:
-        totals = expectation.run(shared, tables)
+    def expect(self, expectation: Expectation, params: Parameters, tables: Tables, iteration: int) -> Totals:
+        totals = expectation.run(params, tables)
         if not is_sound(totals.energy):
             during = f", at iteration {iteration}"
             with self.corpus.team.sharing_errors():
                 for part in self.corpus.parts():
-                    run_query(part, [(shared, tables)], Accuracy(), None, lambda *_: None, during)
+                    run_query(part, [(params, tables)], Accuracy(), None, lambda *_: None, during)
             raise NumericalError(f"The free energy is not finite{during}. Use a smoothing above 0, or another start.")
         return totals

@@ -6,21 +6,22 @@ import jax
 import numpy as np
 
 from fedecomp.errors import DataError, DeclarationError
+from fedecomp.execution.passes import Expectation
 from fedecomp.learning.em import Run, Trainer
-from fedecomp.learning.expectation import Expectation
-from fedecomp.learning.priors import Smoothing
+from fedecomp.learning.m_step.priors import Smoothing
 
 
 def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     """Move the statistics toward the batch's by (its share of all samples so far) ** decay, and maximise."""
-    if direct := trainer.maximiser.direct(trainer.maximiser.free):
+    if nonseparable := trainer.maximiser.nonseparable(trainer.maximiser.free):
         raise DeclarationError(
-            f"partial_fit needs sufficient statistics, and the factor {direct[0].factor.name!r} has none, because its "
-            "parameters and data do not separate. Use fit(fd.batches(...)) for data that is larger than memory."
+            f"partial_fit needs sufficient statistics, and the factor {nonseparable[0].factor.name!r} has none, "
+            "because its parameters and data do not separate. "
+            "Use fit(fd.batches(...)) for data that is larger than memory."
         )
     corpus, iteration = trainer.corpus, len(run.history) + 1
     expectation = Expectation(corpus, trainer.options.sweeps)
-    totals = trainer.expect(expectation, run.shared, trainer.network.tabulate(run.shared), iteration)
+    totals = trainer.expect(expectation, run.params, trainer.network.tabulate(run.params), iteration)
     seen, new = run.extent[0], corpus.extent[0]
     if seen and [t.sizes for t in run.statistics] != [t.sizes for t in totals.statistics]:
         raise DataError(
@@ -36,9 +37,9 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     statistics = jax.tree.map(lambda x: x.astype(trainer.network.dtype), statistics)
     extent = (seen + new, run.extent[1] + corpus.extent[1])
     trainer.smoothing = Smoothing(trainer.smoothing.count, *map(np.float64, extent))
-    found = trainer.maximise(run.shared, statistics, expectation, iteration)
+    found = trainer.maximise(run.params, statistics, expectation, iteration)
     return Run(
-        found.shared,
+        found.params,
         found.posteriors,
         history=(*run.history, float(totals.energy)),
         stop_reason="partial_fit",

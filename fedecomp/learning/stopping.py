@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fedecomp.inference.network import Network, Tables
+from fedecomp.density.network import Network, Tables
 from fedecomp.learning.options import Options
 from fedecomp.tensors import Tensor
 

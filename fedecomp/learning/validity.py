@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpyro.distributions import constraints
 
+from fedecomp.density.scope import Scope
+from fedecomp.density.state import Parameters
 from fedecomp.errors import DeclarationError
+from fedecomp.execution.cache import cached
+from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import Factor, Graph, form_of
-from fedecomp.inference.kernels import parameter_jit
-from fedecomp.inference.scope import Scope
-from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
 from fedecomp.tensors import is_plate
 
@@ -76,12 +76,12 @@ def _doubtful(plan: Plan) -> list[tuple[Factor, str]]:
     return found
 
 
-@functools.lru_cache(maxsize=64)
+@cached
 def _checker(plan: Plan) -> tuple[list[tuple[Factor, str]], Any]:
     doubtful = _doubtful(plan)
 
-    def check(shared: Shared) -> list[Any]:
-        scope = Scope(plan, shared)
+    def check(params: Parameters) -> list[Any]:
+        scope = Scope(plan, params)
         cases = ((factor.arguments[argument], factor.constraints[argument]) for factor, argument in doubtful)
         return [scope.evaluate(link, (), (), lambda run, ok=ok: _holds(ok, run())).data.all() for link, ok in cases]  # type: ignore[misc]
 
@@ -92,10 +92,10 @@ def _holds(constraint: Any, value: Any) -> Any:
     return (value >= 0 if constraint is constraints.positive else constraint(value)).all()
 
 
-def check_arguments(plan: Plan, shared: Shared) -> None:
+def check_arguments(plan: Plan, params: Parameters) -> None:
     """Raise if these parameters give a distribution an invalid argument, such as probabilities that do not sum to 1."""
     doubtful, check = _checker(plan)
-    for (factor, argument), valid in zip(doubtful, check(shared) if doubtful else (), strict=True):
+    for (factor, argument), valid in zip(doubtful, check(params) if doubtful else (), strict=True):
         if not valid:
             names = sorted(
                 name for name in factor.arguments[argument].inputs if not is_plate(name) and plan.graph[name].shared

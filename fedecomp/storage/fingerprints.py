@@ -7,7 +7,6 @@ continuous ones spread around their typical values and on both sides of each thr
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 import zlib
@@ -21,9 +20,10 @@ import numpy as np
 from jax import lax
 from numpyro.distributions import constraints
 
+from fedecomp.density.state import Parameters
+from fedecomp.execution.cache import cached
+from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import Factor, Graph, Variable, current
-from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
-from fedecomp.inference.state import Shared
 from fedecomp.plan import Plan
 from fedecomp.storage.archive import Arrays
 from fedecomp.tensors import is_plate, plate_dim
@@ -126,10 +126,10 @@ def _codes(probes: _Probes, settings: int) -> np.ndarray:
     return np.column_stack([(lap + cell) % settings, *(np.unravel_index(cell, sizes) if sizes else ())])
 
 
-def _settings(name: str, variable: Variable, shared: Shared, thresholds: Sequence[float]) -> np.ndarray:
+def _settings(name: str, variable: Variable, params: Parameters, thresholds: Sequence[float]) -> np.ndarray:
     """(settings, *shape): values of a continuous input, within its support if it is latent."""
     shape, support = variable.shape, variable.support
-    typical, unit = (np.asarray(scale[variable.name]) for scale in (shared.typical, shared.units))
+    typical, unit = (np.asarray(scale[variable.name]) for scale in (params.locations, params.scales))
     noise = _random(name).standard_normal((_DRAWS + 2 * len(thresholds), *shape))
     if support is constraints.simplex:
         odds = typical * np.exp(noise)
@@ -166,7 +166,7 @@ def _arguments(
     return [jnp.ravel(graph.program.run(link.node, inputs, {})).astype(np.float64) for link in factor.links]
 
 
-@functools.lru_cache(maxsize=KEPT_MODELS)
+@cached
 def _prober(plan: Plan, members: tuple[tuple[int, _Probes], ...]) -> Any:
     """One loop over the probes of several factors, whose codes, and whose cells' weights, lie side by side.
 
@@ -191,13 +191,13 @@ def _prober(plan: Plan, members: tuple[tuple[int, _Probes], ...]) -> Any:
     return parameter_jit(plan, summaries)
 
 
-def _checksums(plan: Plan, shared: Shared, probes: Sequence[_Probes], thresholds: Sequence[float]) -> np.ndarray:
+def _checksums(plan: Plan, params: Parameters, probes: Sequence[_Probes], thresholds: Sequence[float]) -> np.ndarray:
     """(factors, settings, 2): a weighted sum over the probes of each setting, and the sum of its terms' sizes."""
     graph, count = plan.graph, _DRAWS + 2 * len(thresholds)
     whole = {name for each in probes for name, _ in each.ranges}
     names = {name for factor in graph.factors for name in _varying_inputs(graph, factor)} - whole
-    continuous = (name for name in names if not is_plate(name) and current(name) in shared.typical)
-    settings = {name: _settings(name, graph[name], shared, thresholds) for name in continuous}
+    continuous = (name for name in names if not is_plate(name) and current(name) in params.locations)
+    settings = {name: _settings(name, graph[name], params, thresholds) for name in continuous}
     cells, codes = list(map(_cells, graph.factors)), [_codes(each, count) for each in probes]
     weights = _random("weights").uniform(1, 2, max(*cells, *map(len, codes)))
 
@@ -214,7 +214,7 @@ def _checksums(plan: Plan, shared: Shared, probes: Sequence[_Probes], thresholds
         owners = np.arange(len(members), dtype=np.int32).repeat([cells[i] for i in members])
         prober = _prober(plan, tuple((i, probes[i]) for i in members))
         found = prober(
-            repeated, np.concatenate([weights[: cells[i]] for i in members]), owners, shared.values, settings
+            repeated, np.concatenate([weights[: cells[i]] for i in members]), owners, params.values, settings
         )
         for i, summary in zip(members, np.asarray(found).swapaxes(0, 1), strict=True):
             number = probes[i].number
@@ -222,7 +222,7 @@ def _checksums(plan: Plan, shared: Shared, probes: Sequence[_Probes], thresholds
     return sums
 
 
-def fingerprint(plan: Plan, shared: Shared, arrays: Arrays) -> dict[str, Any]:
+def fingerprint(plan: Plan, params: Parameters, arrays: Arrays) -> dict[str, Any]:
     """What tells this body from another with the same `signature`."""
     graph, thresholds = plan.graph, _thresholds(plan.graph)
     probes = [_choose_probes(graph, factor, _DRAWS + 2 * len(thresholds)) for factor in graph.factors]
@@ -230,11 +230,11 @@ def fingerprint(plan: Plan, shared: Shared, arrays: Arrays) -> dict[str, Any]:
         "parameters": {name: _restrictions(v) for name, v in graph.declared.items() if v.role == "param"},
         "thresholds": thresholds,
         "probes": [[each.number, dict(each.ranges)] for each in probes],
-        "checksums": arrays.add(_checksums(plan, shared, probes, thresholds)),
+        "checksums": arrays.add(_checksums(plan, params, probes, thresholds)),
     }
 
 
-def difference(record: Mapping[str, Any], arrays: Arrays, plan: Plan, shared: Shared) -> str | None:
+def difference(record: Mapping[str, Any], arrays: Arrays, plan: Plan, params: Parameters) -> str | None:
     """In what a body with the stored `signature` departs from the stored `fingerprint`; None if in nothing."""
     graph = plan.graph
     for name, digest in record["parameters"].items():
@@ -245,6 +245,6 @@ def difference(record: Mapping[str, Any], arrays: Arrays, plan: Plan, shared: Sh
         plates = (name for name in _varying_inputs(graph, factor) if is_plate(name))
         if not set(plates).issubset(name for name, _ in each.ranges):
             return f"lets the arguments of {factor.name!r} depend on another plate's index"
-    stored, found = arrays[record["checksums"]], _checksums(plan, shared, probes, record["thresholds"])
+    stored, found = arrays[record["checksums"]], _checksums(plan, params, probes, record["thresholds"])
     agree = (np.abs(found[..., 0] - stored[..., 0]) <= _TOLERANCE * stored[..., 1]).all(1)
     return None if agree.all() else f"computes the arguments of {graph.factors[agree.argmin()].name!r} in another way"

@@ -7,7 +7,6 @@ they are.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import constraints
 
+from fedecomp.density.state import Parameters
 from fedecomp.errors import FormatError
+from fedecomp.execution.cache import cached
+from fedecomp.execution.carried import Carried, StackedQ, unstacked
+from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import lagged
-from fedecomp.inference.kernels import KEPT_MODELS, parameter_jit
-from fedecomp.inference.state import Shared
-from fedecomp.learning.beliefs import Carried, StackedQ, unstacked
 from fedecomp.learning.em import Run, Trainer
 from fedecomp.plan import Plan
 from fedecomp.storage import archive
@@ -99,7 +99,7 @@ def may_hold_invalid_q(header: Mapping[str, Any]) -> bool:
     return header["version"] == 1 and header["model"]["q"] is None
 
 
-@functools.lru_cache(maxsize=KEPT_MODELS)
+@cached
 def _prober(plan: Plan) -> Any:
     graph = plan.graph
 
@@ -114,16 +114,16 @@ def _prober(plan: Plan) -> Any:
     return parameter_jit(plan, probe)
 
 
-def checksum_difference(stored: np.ndarray, plan: Plan, shared: Shared) -> str | None:
+def checksum_difference(stored: np.ndarray, plan: Plan, params: Parameters) -> str | None:
     """Version 1's check of a body: in what it departs from the `stored` checksums, or None.
 
     They are (2, factors): a weighted sum of each factor's arguments, with discrete variables in their first or last
     state and others at their stored or typical values. Sums that are not finite depended on NumPyro's validation.
     """
     graph = plan.graph
-    typical = {name: x for name, x in shared.typical.items() if not graph[name].states}
-    values = {name: x + shared.units[name] * (graph[name].support is constraints.real) for name, x in typical.items()}
-    found = np.array([_prober(plan)(values | shared.values, end) for end in (0, 1)])
+    typical = {name: x for name, x in params.locations.items() if not graph[name].states}
+    values = {name: x + params.scales[name] * (graph[name].support is constraints.real) for name, x in typical.items()}
+    found = np.array([_prober(plan)(values | params.values, end) for end in (0, 1)])
     comparable = np.isfinite(found) & np.isfinite(stored)
     agree = (np.isclose(found, stored, rtol=_CHECKSUM_TOLERANCE, atol=1e-300) | ~comparable).all(0)
     return None if agree.all() else f"computes the arguments of {graph.factors[agree.argmin()].name!r} in another way"
@@ -137,7 +137,7 @@ def verified_beliefs(
     It is of this fit if its parameters and Q give its last objective again, which depends on the data, the weights,
     the smoothing, the sweeps and on which parameters are fixed.
     """
-    corpus, values = trainer.corpus, run.shared.values
+    corpus, values = trainer.corpus, run.params.values
     held = all(np.allclose(values[name], given[name], rtol=1e-12, atol=0) for name in trainer.options.fixed)
     if not held or not np.isclose(run.extent[0], corpus.extent[0], rtol=1e-9, atol=0):
         return None

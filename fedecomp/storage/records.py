@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fedecomp.inference.state import Shared
+from fedecomp.density.state import Parameters
 from fedecomp.learning.em import Run
-from fedecomp.learning.updates import Uncertainty
+from fedecomp.learning.m_step.updates import Uncertainty
 from fedecomp.storage.archive import Arrays
 from fedecomp.tensors import Tensor
 
@@ -46,13 +46,13 @@ def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
     def each(named: Mapping[str, Any]) -> dict[str, int]:
         return {name: arrays.add(array) for name, array in named.items()}
 
-    shared = run.shared
+    params = run.params
     return {
-        "params": each(shared.values),
-        "typical": each(shared.typical),
-        "units": each(shared.units),
-        "deviations": each(shared.deviations),
-        "moments": {name: list(map(arrays.add, moments)) for name, moments in shared.moments.items()},
+        "params": each(params.values),
+        "typical": each(params.locations),
+        "units": each(params.scales),
+        "deviations": each(params.deviations),
+        "moments": {name: list(map(arrays.add, moments)) for name, moments in params.moments.items()},
         "posteriors": {name: [float(p.entropy), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()},
         "history": arrays.add(np.array(run.history, np.float64)),
         "stop_reason": run.stop_reason,
@@ -70,7 +70,7 @@ def decode_run(record: Mapping[str, Any], arrays: Arrays) -> Run:
     )
     moments = {name: tuple(arrays[i] for i in found) for name, found in record["moments"].items()}
     return Run(
-        Shared(values, moments, deviations, typical, units),
+        Parameters(values, moments, deviations, typical, units),
         {
             name: Uncertainty(entropy, tuple(arrays[i] for i in found))
             for name, (entropy, found) in record["posteriors"].items()

@@ -19,6 +19,7 @@ from fedecomp.tensors.named import (
 )
 from fedecomp.tensors.numerics import (
     LOG_ZERO,
+    Array,
     digamma,
     log_above,
     log_gamma,
@@ -32,6 +33,7 @@ from fedecomp.tensors.slabs import Exponential
 __all__ = [
     "LOG_ZERO",
     "SAMPLE",
+    "Array",
     "Exponential",
     "First",
     "Index",

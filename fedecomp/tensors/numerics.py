@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+# On the host, on a device, or being traced. Docstrings give the shapes.
+Array = jax.Array | np.ndarray
+
 # Stands for log 0. It is finite, so 0 log 0 is 0 in any product, and exp of it is exactly 0.
 LOG_ZERO = -1e30
 

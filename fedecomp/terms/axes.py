@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedecomp.density.scope import Scope
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.graph import Graph
-from fedecomp.inference.scope import Scope
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, is_plate, lift, plate_dim
 
 MAX_COLUMNS = 2**22
@@ -66,10 +66,10 @@ def pooling(scope: Scope, axes: Iterable[Axis], sizes: Mapping[str, int]) -> lis
     """For each pooled axis, the matrix that sends element t of T to run floor(runs * t / T)."""
     matrices: list[Operand] = []
     for axis in (axis for axis in axes if axis.pooled):
-        size, mask = (scope.sizes if is_plate(axis.dim) else sizes)[axis.dim], scope.chunk.weights.get(axis.dim)
+        size, mask = (scope.sizes if is_plate(axis.dim) else sizes)[axis.dim], scope.batch.weights.get(axis.dim)
         start, length = Tensor(np.int64(0)), Tensor(np.int64(size))
-        if mask is not None and scope.chunk.window:
-            start, length = scope.chunk.window["start"], scope.chunk.window["total"]
+        if mask is not None and scope.batch.window:
+            start, length = scope.batch.window["start"], scope.batch.window["total"]
         elif mask is not None:
             length = mask.astype(np.int64).sum([axis.dim])
         positions = add([Tensor(np.arange(size), (axis.dim,)), start]).scale(axis.size)

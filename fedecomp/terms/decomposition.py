@@ -11,11 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from fedecomp.density.energy import Potential, expected_log_density, expected_log_q
+from fedecomp.density.network import Network
+from fedecomp.density.scope import Scope
 from fedecomp.graph import is_lagged
 from fedecomp.inference.discrete import log_of
-from fedecomp.inference.energy import Potential, expected_log_density, expected_log_q
-from fedecomp.inference.network import Network
-from fedecomp.inference.scope import Scope
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
 from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
 from fedecomp.terms.columns import Column

@@ -11,10 +11,10 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import biject_to, constraints
 
+from fedecomp.density.network import Network
+from fedecomp.density.scope import Scope
 from fedecomp.graph import Variable
 from fedecomp.inference.gaussian import own_shape
-from fedecomp.inference.network import Network
-from fedecomp.inference.scope import Scope
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor, add, is_axis, is_plate, is_state, multiply, plate_dim
 
@@ -44,7 +44,7 @@ class Marginals:
             copies = [laid_out(scope.joint([copy.name]), (copy.name,)) for copy in variable.copies()]
             probabilities = jnp.stack(copies, -2).reshape(*outer.values(), *variable.shape, variable.states)
             return (probabilities.argmax(-1) if self.form == "states" else probabilities,)
-        belief, unit = scope.beliefs.continuous[variable.name], scope.plan.unit_of[variable.name]
+        belief, unit = scope.posterior.continuous[variable.name], scope.plan.unit_of[variable.name]
         if self.form == "means" or unit.point:
             return (laid_out(_mean(scope, variable)),)
         if unit.method == "gaussian":
@@ -71,7 +71,7 @@ def _averaged(scope: Scope, tensor: Tensor, own: tuple[str, ...]) -> Tensor:
 
 
 def _mean(scope: Scope, variable: Variable) -> Tensor:
-    name, belief = variable.name, scope.beliefs.continuous[variable.name]
+    name, belief = variable.name, scope.posterior.continuous[variable.name]
     if "mean" in belief:
         mean = own_shape(variable, _averaged(scope, belief["mean"], ("%0",)))
         return mean.map(lambda x: x + scope.origin(name))

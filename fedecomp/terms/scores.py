@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fedecomp.density.energy import expected_log_density, statistic
+from fedecomp.density.network import Network
+from fedecomp.density.residuals import ResidualDensity
+from fedecomp.density.scope import Scope
+from fedecomp.density.state import Parameters
 from fedecomp.graph import Variable
-from fedecomp.inference.energy import expected_log_density, statistic
-from fedecomp.inference.network import Network
-from fedecomp.inference.residuals import ResidualDensity
-from fedecomp.inference.scope import Scope
-from fedecomp.inference.state import Shared
-from fedecomp.learning.coordinates import free_shape, moved
+from fedecomp.graph.coordinates import free_shape, moved
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor
 from fedecomp.terms.axes import Axis, as_columns, cells, count_columns, plate_axis, pooling, read_keep
@@ -77,13 +77,13 @@ class Scores:
 
 def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Axis]) -> Any:
     """(samples * runs, coordinates...)."""
-    name, shared, zero = variable.name, scope.shared, np.zeros(free_shape(variable))
+    name, params, zero = variable.name, scope.params, np.zeros(free_shape(variable))
     kept = {SAMPLE: scope.sizes[SAMPLE]} | {axis.result_dim: axis.size for axis in axes}
 
-    def at(step: Any) -> Shared:
-        moments = {other: found for other, found in shared.moments.items() if other != name}
-        return shared._replace(
-            values=shared.values | {name: moved(variable, shared.values[name], step)}, moments=moments
+    def at(step: Any) -> Parameters:
+        moments = {other: found for other, found in params.moments.items() if other != name}
+        return params._replace(
+            values=params.values | {name: moved(variable, params.values[name], step)}, moments=moments
         )
 
     # Statistics are expanded squares, so a density in residual form is differentiated on the data instead.
@@ -103,8 +103,11 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
         return back([Tensor(x.astype(np.float64), table.dims) for x, table in zip(arrays, tables, strict=True)])[0]
 
     score = jax.vmap(pull, axis_size=math.prod(kept.values()))(rows)
-    others = [d for d in network.touching([name]) if d in network.direct and d.factor not in residual]
-    direct = [*(term for d in others for term in d.learning), *(term for d in residual.values() for term in d.terms)]
+    others = [d for d in network.touching([name]) if d in network.nonseparable and d.factor not in residual]
+    nonseparable = [
+        *(term for d in others for term in d.learning),
+        *(term for d in residual.values() for term in d.terms),
+    ]
 
     def of_sample(i: Any) -> Any:
         def one(tensor: Tensor) -> Tensor:
@@ -114,13 +117,15 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
                 else tensor
             )
 
-        chunk, beliefs = jax.tree.map(one, (scope.chunk, scope.beliefs), is_leaf=lambda x: isinstance(x, Tensor))
-        chunk = replace(chunk, shape=tuple((dim, 1 if dim == SAMPLE else n) for dim, n in chunk.shape))
+        batch, posterior = jax.tree.map(one, (scope.batch, scope.posterior), is_leaf=lambda x: isinstance(x, Tensor))
+        batch = replace(batch, shape=tuple((dim, 1 if dim == SAMPLE else n) for dim, n in batch.shape))
 
         def energy(step: Any) -> Any:
-            held = network.held(at(step), shared, chunk, beliefs)
-            return as_columns(held, expected_log_density(held, direct, kept, extra=pooling(held, axes, {})), axes)[:, 0]
+            held = network.held(at(step), params, batch, posterior)
+            return as_columns(
+                held, expected_log_density(held, nonseparable, kept, extra=pooling(held, axes, {})), axes
+            )[:, 0]
 
         return jax.jacrev(energy)(zero)
 
-    return score + jax.vmap(of_sample)(np.arange(kept[SAMPLE])).reshape(score.shape) if direct else score
+    return score + jax.vmap(of_sample)(np.arange(kept[SAMPLE])).reshape(score.shape) if nonseparable else score

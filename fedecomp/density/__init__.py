@@ -1,0 +1,1 @@
+"""A model's log densities as sums of products of tensors, and their expectations under Q."""

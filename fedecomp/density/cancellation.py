@@ -1,0 +1,113 @@
+"""When the expanded squares of Gaussian densities lose their digits, and the network that takes over then.
+
+Expanding (value - mean)^2 makes a density a few matrix products, but its rounding error is the machine's epsilon
+times the largest product. Every pass bounds those. A chunk that exceeds the limit is done again in residual form.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fedecomp.density.monomials import Atom, Density, Term
+from fedecomp.density.network import Network
+from fedecomp.density.residuals import ResidualDensity, residual_density
+from fedecomp.density.scope import Scope
+from fedecomp.graph import Factor, current
+from fedecomp.tensors import Tensor, contract, is_axis, is_plate, lift, sizes_of
+from fedecomp.tensors.linear import MATRIX, diagonal
+
+# By itemsize, the largest product in nats. It bounds each draw's error by about 4e-9 nats, or in float32 by 1e-3.
+_LARGEST = {8: 2e7, 4: 1e4}
+
+
+class ResidualNetwork(Network):
+    """A network's twin whose Gaussian densities are in residual form.
+
+    It takes the same tables and gives the same statistics, which `partial_fit` goes on from. Those of a Gaussian are
+    expanded squares, so here all Gaussians with parameters are `nonseparable`: their M-step goes back to the data.
+    """
+
+    def __init__(self, expanded: Network) -> None:
+        self.expanded = expanded
+        super().__init__(expanded.plan, expanded.missing, expanded.dtype)
+        self.terms, self.counted = expanded.terms, expanded.counted
+        self.nonseparable = [
+            density
+            for factor, density in self.densities.items()
+            if density in expanded.nonseparable
+            or (isinstance(density, ResidualDensity) and self._reads_shared(factor.parents))
+        ]
+
+    def density(self, factor: Factor, additive: bool = False) -> Density:
+        density = self.expanded.densities[factor]
+        if density.summands and not additive:
+            density = self.expanded.density(factor)
+        return residual_density(self.plan, density) if factor.gaussian and not factor.variable.shared else density
+
+
+def in_residual_form(network: Network) -> Network:
+    """The twin, which lives as long as the network does."""
+    return vars(network).get("twin") or vars(network).setdefault("twin", ResidualNetwork(network))
+
+
+def _peak(scope: Scope, tensor: Tensor) -> Tensor:
+    """The greatest magnitude over the samples and plate elements that count."""
+    tensor = tensor.map(jnp.abs)
+    for dim, weights in scope.batch.weights.items():
+        if dim in tensor.dims:
+            tensor = lift(lambda x, weight: jnp.where(weight > 0, x, 0), tensor, weights)
+    return tensor.max(filter(is_plate, tensor.dims))
+
+
+def _reads_data(factor: Factor, atom: Atom) -> bool:
+    """Whether it holds the observed value. What a vector's pattern of gaps gives has no event axis, or two."""
+    event_axes = set(atom.axes).difference(factor.batch_dims)
+    return factor.variable.is_data and atom.inputs == {factor.variable.name} and len(event_axes) == factor.event_dims
+
+
+def _needs_bound(term: Term) -> bool:
+    """An observed value cancels only against a mean of its own size, and a cross product is at most the two squares.
+
+    Covariances are bounded by `Scope.inflation`.
+    """
+    if any(_reads_data(term.factor, atom) or len(atom.slots) == 2 for atom in term.atoms):
+        return False
+    latents = [name for atom in term.atoms for name, _ in atom.slots]
+    return not latents or latents == latents[:1] * 2
+
+
+def _bound(scope: Scope, term: Term) -> Any:
+    """At least the term's magnitude in any one draw and state."""
+    factor, atoms = term.factor, [atom(scope) for atom in term.atoms]
+    if factor.step == "first":
+        atoms = [tensor.at(factor.variable.time, 0) for tensor in atoms]
+    tensors = [term.table(scope).map(jnp.abs), *(_peak(scope, tensor) for tensor in atoms)]
+    keep = [dim for dim in sizes_of(tensors) if not is_axis(dim) or dim in factor.batch_dims]
+    return contract(tensors, keep).data
+
+
+def _collinearity(scope: Scope, factor: Factor) -> list[Any]:
+    """For a given Cholesky factor, each entry's variance over its variance given those before it.
+
+    The precision matrix loses that many digits, which the factor itself has not lost.
+    """
+    link = factor.arguments.get("scale_tril")
+    if link is None or any(current(name) in scope.plan.unit_of for name in link.inputs):
+        return []
+    squares = scope.evaluate(link, (*factor.batch_dims, *MATRIX), factor.batch_dims).map(jnp.square)
+    return [_peak(scope, lift(jnp.divide, squares.sum(["%1"]), diagonal(squares))).data]
+
+
+def cancels(network: Network, scope: Scope) -> Any:
+    """After a sweep: whether the chunk has to be done again in residual form."""
+    if isinstance(network, ResidualNetwork):
+        return np.False_
+    densities = [d for factor, d in network.densities.items() if factor.gaussian and not factor.variable.shared]
+    sizes = [_bound(scope, term) for density in densities for term in density.terms if _needs_bound(term)]
+    sizes += [_peak(scope, inflation).data for inflation in scope.inflation.values()]
+    sizes += [size for density in densities for size in _collinearity(scope, density.factor)]
+    # Written so that NaN fails.
+    return ~jnp.all(jnp.array([(size < _LARGEST[scope.dtype.itemsize]).all() for size in sizes], bool))

@@ -1,0 +1,1 @@
+"""Running the mathematics: shapes, compiled code, threads and processes."""

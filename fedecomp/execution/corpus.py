@@ -1,0 +1,98 @@
+"""The samples of one fit, whether they are in memory, in a stream, or shared out between processes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedecomp.density.network import Network
+from fedecomp.execution.processes import Team
+from fedecomp.execution.stacks import Stacks
+
+# The numbers that a fingerprint reads at a time.
+_SLAB = 2**22
+
+
+def _longest(part: Stacks, samples: np.ndarray) -> dict[str, int]:
+    return {plate: max(1, int(lengths[samples].max())) for plate, lengths in part.data.lengths.items()}
+
+
+def _slabs(part: Stacks, samples: np.ndarray) -> Iterator[np.ndarray]:
+    """The samples in order, in runs that are small even when padded."""
+    longest = _longest(part, samples)
+    inputs = (variable for variable in part.network.graph.variables.values() if variable.is_data)
+    cells = sum(variable.size * math.prod(longest[plate] for plate in variable.plates) for variable in inputs)
+    if len(samples) == 1 or cells * len(samples) <= _SLAB:
+        yield samples
+        return
+    for half in np.array_split(samples, 2):
+        yield from _slabs(part, half)
+
+
+def _contents(part: Stacks, samples: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """All that a fit reads of these samples, as arrays that run over the samples first and hold no padding."""
+    longest, lengths = _longest(part, samples), {plate: n[samples] for plate, n in part.data.lengths.items()}
+    block = part.data.block(samples, longest)
+    yield "weights", np.ones(len(samples)) if part.weights is None else part.weights[samples]
+    for plate, length in lengths.items():
+        yield f"lengths of {plate}", length
+    for name, values in block.values.items():
+        variable = part.network.graph[name]
+        real = np.ones((*(longest[plate] for plate in variable.plates), len(samples)), bool)
+        for plate, index in zip(variable.plates, np.indices(real.shape, sparse=True), strict=False):
+            real &= index < lengths[plate]
+        if name in block.present:
+            values = np.where(block.present[name], values, np.nan)
+        # Transposed, an array runs over samples, plates and then its own axes.
+        yield f"values of {name}", values.T[real.T]
+        if variable.counts:
+            yield f"counts of {name}", block.counts[variable.plates[-1]].T[real.T]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """This process's samples, as parts that come in the same order on every pass.
+
+    Attributes:
+        pick: From sorted positions among the samples, those samples in memory.
+        count: The number of samples that have any weight.
+        length: Their mean number of elements.
+        extent: The weighted numbers of samples and of elements, over the whole team.
+    """
+
+    network: Network
+    parts: Callable[[], Iterable[Stacks]]
+    pick: Callable[[np.ndarray], Sequence[Stacks]]
+    count: int
+    length: float
+    extent: tuple[float, float]
+    team: Team
+
+    def fingerprint(self) -> str:
+        """The same for the same samples and weights in the same order, however they are cut into parts and chunks."""
+        digests: dict[str, Any] = defaultdict(hashlib.sha256)
+        for part in self.parts():
+            for samples in _slabs(part, part.samples):
+                for name, numbers in _contents(part, samples):
+                    digests[name].update(np.ascontiguousarray(numbers, "<f8"))
+        return hashlib.sha256(b"".join(digests[name].digest() for name in sorted(digests))).hexdigest()
+
+    @classmethod
+    def in_memory(cls, parts: Sequence[Stacks], team: Team) -> Corpus:
+        def pick(positions: np.ndarray) -> list[Stacks]:
+            (part,) = parts
+            chosen = np.zeros(len(part.data), bool)
+            chosen[part.samples[positions]] = True
+            return [part.only(chosen)]
+
+        count, elements, *extent = np.sum([part.totals() for part in parts], 0)
+        samples, weighted = team.sum(np.array(extent))
+        return cls(
+            parts[0].network, lambda: parts, pick, int(count), elements / max(count, 1), (samples, weighted), team
+        )

@@ -1,0 +1,1 @@
+"""Where EM starts: the data's scales, and first guesses at latents and parameters."""

@@ -1,0 +1,1 @@
+"""The M-step: a rule for each kind of parameter."""

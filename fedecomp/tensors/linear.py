@@ -1,0 +1,62 @@
+"""Matrix algebra on named tensors. Vectors run along `%0` and matrices along `%0, %1`; other dimensions broadcast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fedecomp.tensors.contraction import contract
+from fedecomp.tensors.named import Tensor, canonical, multiply, sizes_of
+
+MATRIX = ("%0", "%1")
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    return matrix.rename({"%0": "%1", "%1": "%0"})
+
+
+def dot(matrix: Tensor, other: Tensor) -> Tensor:
+    """A matrix times a vector or a matrix."""
+    tensors = [matrix.rename({"%1": "%inner"}), other.rename({"%0": "%inner"})]
+    return contract(tensors, set(sizes_of(tensors)) - {"%inner"})
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    return multiply([matrix, Tensor(np.eye(matrix.sizes["%0"]), MATRIX)]).sum(["%1"])
+
+
+def placed(tensor: Tensor, axis: str, start: int, total: int) -> Tensor:
+    """Padded with zeros along `axis` to the length `total`, so that it begins at `start`."""
+    margins = (start, total - start - tensor.sizes[axis], 0)
+    return Tensor(lax.pad(tensor.data, 0.0, [margins if d == axis else (0, 0, 0) for d in tensor.dims]), tensor.dims)
+
+
+def joined(tensors: Sequence[Tensor], axis: str) -> Tensor:
+    """End to end along `axis`."""
+    sizes = {dim: size for dim, size in sizes_of(tensors).items() if dim != axis}
+    sizes = {dim: sizes[dim] for dim in canonical(sizes)}
+    return Tensor(jnp.concatenate([t.expand({axis: t.sizes[axis]} | sizes).data for t in tensors]), (axis, *sizes))
+
+
+def scan(
+    step: Callable[..., Any], start: dict[str, int], inputs: Sequence[Tensor], time: str, reverse: bool = False
+) -> Any:
+    """Run `carry, outputs = step(carry, *inputs at t)` along `time`, from a carry of zeros with the axes `start`."""
+    sizes = sizes_of(inputs)
+    shape = start | {dim: sizes[dim] for dim in canonical(sizes) if dim != time and dim not in MATRIX}
+    others = [tuple(dim for dim in tensor.dims if dim != time) for tensor in inputs]
+    arrays = [
+        t.expand({time: sizes[time]} | {d: t.sizes[d] for d in dims}).data
+        for t, dims in zip(inputs, others, strict=True)
+    ]
+
+    def body(carry: Tensor, slices: Sequence[Any]) -> Any:
+        carry, outputs = step(carry, *map(Tensor, slices, others))
+        return carry.expand(shape), outputs
+
+    outputs = lax.scan(body, Tensor(jnp.zeros(list(shape.values())), tuple(shape)), arrays, reverse=reverse)[1]
+    return [Tensor(output.data, (time, *output.dims)) for output in outputs]
