@@ -33,7 +33,7 @@ def encode(X, axes, plates="", support=None, fixed=None, **options):
 
 
 def whole(data):
-    return data.block(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
+    return data.padded(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -47,7 +47,7 @@ def test_blocks_and_moments_equal_a_loop_over_samples(seed, any_slabs):
     X = [np.where(rng.random(x.shape) < 0.3 * (seed % 3 == 0), np.nan, x) for x in X]
     data = encode(X if ragged else np.array(X), " ".join(names), " ".join(plates))
     kept, picked = rng.permutation(9)[:7], rng.integers(7, size=6)
-    block = data.subset(kept).block(picked, dict.fromkeys(plates, 4))
+    block = data.subset(kept).padded(picked, dict.fromkeys(plates, 4))
     values = block.values["x"]
     assert values.shape == (*(sizes[n] for n in own), *[4] * len(plates), 6)
     assert np.isfinite(values).all()
@@ -174,7 +174,7 @@ def test_a_memory_map_is_not_copied(tmp_path):
     tracemalloc.start()
     data = encode(X, "time channel", "time", (lambda x: x >= 0, "a number from 0"))
     assert data.moments("x")[1] == pytest.approx(0.5)
-    assert data.block([0, 1], {"time": 256}).values["x"][0, 0].tolist() == [1, 0]
+    assert data.padded([0, 1], {"time": 256}).values["x"][0, 0].tolist() == [1, 0]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < X.nbytes / 5

@@ -29,7 +29,7 @@ def encode(X, spec):
 def codes(X, spec):
     """The codes by sample, with -1 where one is missing."""
     data = encode(X, spec)
-    block = data.block(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
+    block = data.padded(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
     values, present = block.values["x"], block.present.get("x", True)
     assert values.dtype == np.int32 and not np.where(present, 0, values).any()
     return np.moveaxis(np.where(present, values, -1), -1, 0).tolist()
@@ -150,10 +150,10 @@ def check_counts(X, samples, axes, plates):
     expected = np.zeros((*lengths.values(), spec.size, len(picked)))
     for column, row in enumerate(picked):
         expected[*map(slice, samples[row].shape), column] = samples[row]
-    dense = data.block(picked, lengths, dense=True)
+    dense = data.padded(picked, lengths, dense=True)
     assert not dense.values and not dense.present
     np.testing.assert_array_equal(dense.counts[bag], expected)
-    block = data.block(picked, {**lengths, bag: int(data.lengths[bag].max())})
+    block = data.padded(picked, {**lengths, bag: int(data.lengths[bag].max())})
     one_hot = np.eye(spec.size)[block.values["x"]]
     np.testing.assert_array_equal(np.einsum("...ts,...tsc->...cs", block.counts[bag], one_hot), expected)
 
@@ -200,7 +200,7 @@ def test_untidy_counts_are_tidied_in_a_copy():
 
 def test_a_wide_sparse_matrix_is_never_dense():
     X = sparse.csr_array(([2.0], ([1], [10**9 - 1])), shape=(1000, 10**9))
-    block = encode(X, settle(X, "token", counts=True)).block([1, 0], {"token": 1})
+    block = encode(X, settle(X, "token", counts=True)).padded([1, 0], {"token": 1})
     assert block.values["x"].tolist() == [[10**9 - 1, 0]] and block.counts["token"].tolist() == [[2, 0]]
 
 

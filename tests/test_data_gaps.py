@@ -51,7 +51,7 @@ def test_padding_is_cut_off_as_by_a_loop(plates, form, slab, monkeypatch):
     whole = dict(zip("abc", X.shape[1:], strict=True))
     for view in (data, data.untrimmed(), data.untrimmed(plates[0])):
         for rows in ([5, 0, 5, 9], np.arange(12)):
-            block = view.block(rows, whole)
+            block = view.padded(rows, whole)
             np.testing.assert_array_equal(np.where(block.present["x"], block.values["x"], np.nan), expected[..., rows])
     assert all((data.untrimmed().lengths[plate] == whole[plate]).all() for plate in plates)
 

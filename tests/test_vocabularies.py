@@ -41,7 +41,7 @@ def categories(schema):
 def codes(schema, X, name="x"):
     """The codes as the engine gets them, with -1 where one is missing."""
     data = schema.encode(X).untrimmed()
-    block = data.block(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
+    block = data.padded(np.arange(len(data)), {plate: int(n.max()) for plate, n in data.lengths.items()})
     return np.where(block.present.get(name, True), block.values[name], -1).T.tolist()
 
 

@@ -52,7 +52,7 @@ def read_held(schema: Schema, given: Any, count: int) -> Held:
     inputs = tuple(_input(schema, source, variable) for variable in variables)
     data = replace(schema, declaration=replace(declaration, data=axes), inputs=inputs).encode(given)
     lengths = {plate: _one_length(plate, found) for plate, found in data.lengths.items()}
-    block = data.block(np.arange(count), lengths)
+    block = data.padded(np.arange(count), lengths)
     values = {v.name: Tensor(block.values[v.name], (*v.dims, *plate_dims(v.plates))) for v in variables}
     return Held(values, inputs, lengths)
 

@@ -71,8 +71,8 @@ def _support(variable: Variable) -> Support | None:
     if support is None or support is constraints.real or variable.states:
         return None
     if support is constraints.nonnegative_integer:
-        return support, "a whole number from 0"
-    return support, "a number above 0" if support is constraints.positive else f"within {support}"
+        return Support(support, "a whole number from 0")
+    return Support(support, "a number above 0" if support is constraints.positive else f"within {support}")
 
 
 def settle_input(graph: Graph, source: Source, variable: Variable, role: Role | None = None) -> Input:

@@ -8,17 +8,20 @@ Only `tables` knows pandas, polars and pyarrow, through narwhals.
 from fedecomp.data.categories import Categories, Seen
 from fedecomp.data.dataset import Dataset
 from fedecomp.data.forms import count_samples, is_named, take_samples
-from fedecomp.data.inputs import Axes, Block, Input, Support
+from fedecomp.data.inputs import ELEMENTS_MISSING, NONE_MISSING, PARTLY_MISSING, Axes, Input, PaddedArrays, Support
 from fedecomp.data.source import Source
 from fedecomp.data.streams import Stream, batches
 from fedecomp.data.tables import as_table
 
 __all__ = [
+    "ELEMENTS_MISSING",
+    "NONE_MISSING",
+    "PARTLY_MISSING",
     "Axes",
-    "Block",
     "Categories",
     "Dataset",
     "Input",
+    "PaddedArrays",
     "Seen",
     "Source",
     "Stream",

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fedecomp.data.inputs import Block, Input
+from fedecomp.data.inputs import Input, PaddedArrays
 from fedecomp.data.stores import Entries, Rows, Store, pick, ranks, slabs
 from fedecomp.errors import DataError
 
@@ -73,7 +73,7 @@ class Bags:
         bags = np.broadcast_to(pick(math.prod(self.store.lengths[:-1]), rows), len(rows)).sum()
         return float(pick(self.nonzeros, rows).sum() / max(1, bags * self.spec.size))
 
-    def write(self, block: Block, rows: np.ndarray, lengths: Mapping[str, int], dense: bool) -> None:
+    def write(self, block: PaddedArrays, rows: np.ndarray, lengths: Mapping[str, int], dense: bool) -> None:
         """Add these samples to `block`."""
         *outer, plate = self.spec.plates
         shape = (*(lengths[name] for name in outer), self.spec.size if dense else lengths[plate], len(rows))

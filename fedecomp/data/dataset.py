@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedecomp.data.bags import Bags
-from fedecomp.data.inputs import Block
+from fedecomp.data.inputs import PaddedArrays
 from fedecomp.data.stores import Length, Rows, pick
 from fedecomp.data.values import Values
 from fedecomp.errors import DataError
@@ -134,12 +134,12 @@ class Dataset:
         used = np.flatnonzero(weights)
         return values.moments(self._stored_rows(used), weights[used])
 
-    def block(self, indices: ArrayLike, lengths: Mapping[str, int], dense: bool = False) -> Block:
+    def padded(self, indices: ArrayLike, lengths: Mapping[str, int], dense: bool = False) -> PaddedArrays:
         """These samples, which may repeat, with their plates padded to `lengths`.
 
         With `dense`, counts come as a table over all categories, and the length of their plate is not used.
         """
-        block, rows = Block({}, {}, {}), self._stored_rows(np.asarray(indices, np.int64))
+        block, rows = PaddedArrays({}, {}, {}), self._stored_rows(np.asarray(indices, np.int64))
         consecutive = len(rows) > 1 and bool((np.diff(rows) == 1).all())
         for source in self._inputs.values():
             if consecutive and isinstance(source, Values):

@@ -7,8 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 Label = str | int | float
-Support = tuple[Callable[[np.ndarray], np.ndarray], str]
-"""A predicate on an array of values, and what it asks for in words, such as "a whole number from 0"."""
+
+# How much of an input is missing. Saved fits hold these numbers.
+NONE_MISSING = 0
+ELEMENTS_MISSING = 1  # Each element is either complete or wholly missing.
+PARTLY_MISSING = 2  # Some element has both observed and missing cells.
+
+
+class Support(NamedTuple):
+    """The values that an input may have.
+
+    Attributes:
+        holds: Tests an array of shape (elements, *own axes). The result has that shape, or lacks its last axes.
+        description: The same in words, such as "a whole number from 0".
+    """
+
+    holds: Callable[[np.ndarray], np.ndarray]
+    description: str
 
 
 @dataclass(frozen=True)
@@ -64,7 +79,7 @@ class Input:
         return tuple(axis for axis in self.axes if axis not in self.plates)
 
 
-class Block(NamedTuple):
+class PaddedArrays(NamedTuple):
     """Some samples, padded to common lengths, with the sample axis last. The arrays may be views of the user's.
 
     Attributes:

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fedecomp.data.inputs import Block, Input, Support
+from fedecomp.data.inputs import Input, PaddedArrays, Support
 from fedecomp.data.labels import number_of, refuses_codes, show, translator
 from fedecomp.data.padding import Coverage
 from fedecomp.data.stores import Length, Rows, Store, inside, pick, slabs
@@ -282,7 +282,7 @@ class Values:
         shape = self.spec.shape
         return count.reshape(shape), (np.nan_to_num(origin) + mean).reshape(shape), variance.reshape(shape)
 
-    def write(self, block: Block, rows: Rows, lengths: Mapping[str, int], dense: bool) -> None:
+    def write(self, block: PaddedArrays, rows: Rows, lengths: Mapping[str, int], dense: bool) -> None:
         """Add these samples to `block`."""
         numbers = self._numbers(rows)
         padded = tuple(lengths[plate] for plate in self.spec.plates)

@@ -38,7 +38,7 @@ def _slabs(part: Stacks, samples: np.ndarray) -> Iterator[np.ndarray]:
 def _contents(part: Stacks, samples: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """All that a fit reads of these samples, as arrays that run over the samples first and hold no padding."""
     longest, lengths = _longest(part, samples), {plate: n[samples] for plate, n in part.data.lengths.items()}
-    block = part.data.block(samples, longest)
+    block = part.data.padded(samples, longest)
     yield "weights", np.ones(len(samples)) if part.weights is None else part.weights[samples]
     for plate, length in lengths.items():
         yield f"lengths of {plate}", length

@@ -117,7 +117,7 @@ class Stacks:
         """All of stack i as one wide chunk."""
         (bucket, samples), graph, dtype = self.slots[i], self.network.graph, self.network.dtype
         padded = self.padded(i)
-        block = self.data.block(padded, bucket.lengths, bucket.dense)
+        block = self.data.padded(padded, bucket.lengths, bucket.dense)
         real = np.arange(len(padded)) < len(samples)
         weights = {
             SAMPLE: Tensor((real if self.weights is None else real * self.weights[padded]).astype(dtype), (SAMPLE,))

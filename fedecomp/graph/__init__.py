@@ -4,7 +4,8 @@ from fedecomp.graph.elements import is_additive
 from fedecomp.graph.forms import Form, form_of, interacts, selection
 from fedecomp.graph.indexing import check_indices
 from fedecomp.graph.program import Link
-from fedecomp.graph.structure import Factor, Graph, Variable, current, is_lagged, lagged
+from fedecomp.graph.references import current, is_lagged, lagged, with_references
+from fedecomp.graph.structure import Factor, Graph, Variable
 from fedecomp.graph.tracing import KEY, Sizes, parameter_shapes, trace
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "parameter_shapes",
     "selection",
     "trace",
+    "with_references",
 ]

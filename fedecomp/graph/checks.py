@@ -7,7 +7,8 @@ from numpyro.distributions import constraints
 from fedecomp.errors import DeclarationError
 from fedecomp.graph.forms import form_of
 from fedecomp.graph.indexing import check_indices
-from fedecomp.graph.structure import Factor, Graph, current, is_lagged
+from fedecomp.graph.references import current, is_lagged
+from fedecomp.graph.structure import Factor, Graph
 from fedecomp.language import Declaration
 from fedecomp.tensors import is_plate, plate_dim
 

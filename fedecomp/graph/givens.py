@@ -17,7 +17,8 @@ import numpy as np
 from fedecomp.graph.concrete import MOVES
 from fedecomp.graph.messages import is_about_types
 from fedecomp.graph.recording import Discovery
-from fedecomp.graph.structure import Graph, Variable, current
+from fedecomp.graph.references import current
+from fedecomp.graph.structure import Graph, Variable
 
 Result = TypeVar("Result")
 

@@ -17,7 +17,8 @@ from fedecomp.data import Dataset
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph.program import Interval
 from fedecomp.graph.reads import Read
-from fedecomp.graph.structure import Graph, current, is_lagged, lagged
+from fedecomp.graph.references import current, is_lagged, lagged
+from fedecomp.graph.structure import Graph
 from fedecomp.settings import engine_settings
 from fedecomp.tensors import is_plate, plate_dim
 
@@ -96,7 +97,7 @@ def _elements(graph: Graph, data: Dataset, names: Collection[str], inputs: Colle
     for first in range(0, len(data), step):
         samples = np.arange(first, min(first + step, len(data)))
         padded = {plate: max(int(lengths[samples].max()), 1) for plate, lengths in data.lengths.items()}
-        values = data.block(samples, padded).values
+        values = data.padded(samples, padded).values
         *grids, sample = np.indices([*(padded[plate] for plate in plates), len(samples)], sparse=True)
         inside = np.ones(sample.shape, bool)
         for plate, grid in zip(plates, grids, strict=True):

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedecomp.graph.program import Op, Program
-from fedecomp.graph.structure import Graph, current
+from fedecomp.graph.references import current
+from fedecomp.graph.structure import Graph
 from fedecomp.tensors import is_plate
 
 Place = tuple[int, int]

@@ -17,7 +17,8 @@ from numpyro.distributions import constraints
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.families.draws import draw
 from fedecomp.graph.distributions import Reading, count_states, plain_support, read, unwrap, value_support
-from fedecomp.graph.structure import Variable, is_lagged, lagged
+from fedecomp.graph.references import is_lagged, lagged
+from fedecomp.graph.structure import Variable
 from fedecomp.language import Declaration
 from fedecomp.tensors import plate_dim
 
@@ -305,7 +306,7 @@ class Recording(_Listener):
         same = [n for n, variable in self.found.variables.items() if variable.plates == self.open_plates]
         if name not in same:
             raise DeclarationError(
-                f"last.{name}: the plate {self.open_plates[-1]!r} has no variable {name!r}. It has {same}. "
+                f"{lagged(name)}: the plate {self.open_plates[-1]!r} has no variable {name!r}. It has {same}. "
                 "Use one of those, or declare it in the plate, outside then=."
             )
         return self._value(name, lagged)

@@ -16,23 +16,9 @@ from fedecomp.graph.fingerprints import Fingerprint
 from fedecomp.graph.opening import opened
 from fedecomp.graph.program import Interval, Link, Program
 from fedecomp.graph.reads import Read, reads
+from fedecomp.graph.references import current, is_lagged, lagged
 from fedecomp.settings import engine_settings
 from fedecomp.tensors import is_plate, plate_dim
-
-_LAST = "last."
-
-
-def lagged(name: str) -> str:
-    """The name of a variable one step earlier."""
-    return _LAST + name
-
-
-def is_lagged(name: str) -> bool:
-    return name.startswith(_LAST)
-
-
-def current(name: str) -> str:
-    return name.removeprefix(_LAST)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,8 @@ from fedecomp.graph.elements import without_unused
 from fedecomp.graph.messages import in_users_terms
 from fedecomp.graph.program import Interval, Link, Program
 from fedecomp.graph.recording import KEY, SAME_RUNS, Discovery, LateGiven, NotConstant, Recording, Sizes, dtype_of
-from fedecomp.graph.structure import Factor, Graph, Variable, index_ranges, lagged
+from fedecomp.graph.references import lagged
+from fedecomp.graph.structure import Factor, Graph, Variable, index_ranges
 from fedecomp.language import Declaration, listening
 from fedecomp.settings import engine_settings
 from fedecomp.tensors import plate_dim

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedecomp.api import Model
-from fedecomp.graph.structure import current, is_lagged
+from fedecomp.graph.references import current, is_lagged
 from fedecomp.plots.canvas import single
 
 if TYPE_CHECKING:
