@@ -15,6 +15,7 @@ from fedecomp.families.statistics import (
     power,
     precision_matrix,
 )
+from fedecomp.families.supports import Support, support_of
 
 __all__ = [
     "IDENTITY",
@@ -26,6 +27,7 @@ __all__ = [
     "Conjugate",
     "Family",
     "Statistic",
+    "Support",
     "find_conjugate",
     "find_family",
     "function",
@@ -35,4 +37,5 @@ __all__ = [
     "precision_matrix",
     "register_conjugate",
     "register_family",
+    "support_of",
 ]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import multigammaln
+from numpyro.distributions.constraints import Constraint
 
+from fedecomp.families.conjugates import Conjugate, register_conjugate
 from fedecomp.families.family import VALUE, Family, register_family
 from fedecomp.families.statistics import (
     IDENTITY,
@@ -21,6 +24,7 @@ from fedecomp.families.statistics import (
     power,
     precision_matrix,
 )
+from fedecomp.families.supports import support_of
 from fedecomp.tensors import LOG_ZERO, log_gamma
 
 
@@ -197,3 +201,11 @@ for _family in (
     _wishart(dist.InverseWishart, -1),
 ):
     register_family(_family)
+
+
+def _conjugate_of_support(constraint: Constraint, statistics: Collection[Statistic]) -> Conjugate | None:
+    exponent = next((statistic.exponent for statistic in statistics if statistic.exponent), 1.0)
+    return support_of(constraint).conjugate(exponent)
+
+
+register_conjugate(_conjugate_of_support)

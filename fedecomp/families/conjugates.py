@@ -15,7 +15,6 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import multigammaln
-from numpyro.distributions import constraints
 
 from fedecomp.families.statistics import (
     IDENTITY,
@@ -74,8 +73,8 @@ class Conjugate(ABC):
         """One per draw."""
         return jnp.isfinite(self.log_normalizer(natural))
 
-    def entropy(self, natural: Arrays) -> Any:
-        """E[log q], one per draw: signed as it enters the free energy."""
+    def expected_log_q(self, natural: Arrays) -> Any:
+        """E[log q], which is minus the entropy, one per draw."""
         normalizer = self.log_normalizer(natural)
         products = (eta * moment for eta, moment in zip(natural, self.moments(natural), strict=True))
         return sum(p.sum(tuple(range(normalizer.ndim, p.ndim))) for p in products) - normalizer
@@ -145,7 +144,7 @@ class _Beta(Conjugate):
 
 
 @dataclass(frozen=True)
-class _Gamma(Conjugate):
+class Gamma(Conjugate):
     """x ** exponent is Gamma: a rate or precision (1), a variance (-1), a standard deviation (-2)."""
 
     exponent: float
@@ -194,7 +193,7 @@ class _Gamma(Conjugate):
 
 
 @dataclass(frozen=True)
-class _Wishart(Conjugate):
+class Wishart(Conjugate):
     """The precision that the matrix stands for (see `precision_matrix`) is Wishart."""
 
     exponent: float
@@ -269,7 +268,7 @@ class _Normal(Conjugate):
     def log_normalizer(self, natural: Arrays) -> Any:
         return 0.5 * jnp.log(2 * math.pi / natural[1])
 
-    def entropy(self, natural: Arrays) -> Any:
+    def expected_log_q(self, natural: Arrays) -> Any:
         return -0.5 - self.log_normalizer(natural)
 
     def distribution(self, natural: Arrays) -> Any:
@@ -279,21 +278,8 @@ class _Normal(Conjugate):
 DIRICHLET, BETA, NORMAL = _Dirichlet(), _Beta(), _Normal()
 
 
-def _builtin(support: Any, statistics: Collection[Statistic]) -> Conjugate | None:
-    exponent = next((s.exponent for s in statistics if s.exponent), 1.0)
-    if support is constraints.simplex:
-        return DIRICHLET
-    if support is constraints.unit_interval:
-        return BETA
-    if support is constraints.positive or support is constraints.nonnegative:
-        return _Gamma(exponent)
-    if support is (constraints.lower_cholesky if exponent == -2 else constraints.positive_definite):
-        return _Wishart(exponent)
-    return None
-
-
 Matcher = Callable[[Any, Collection[Statistic]], Conjugate | None]
-_MATCHERS: list[Matcher] = [_builtin]
+_MATCHERS: list[Matcher] = []
 
 
 def register_conjugate(matcher: Matcher) -> None:

@@ -62,4 +62,4 @@ def update_conjugate(scope: Scope, unit: Unit, densities: Iterable[Density], sta
     scope.posterior.continuous[name] = {
         key: tuple(Tensor(x, m.dims) for x, m in zip(xs, around, strict=True)) for key, xs in arrays.items()
     }
-    scope.log_q[name] = lambda: [(Tensor(conjugate.entropy(natural), draws), "")]
+    scope.log_q[name] = lambda: [(Tensor(conjugate.expected_log_q(natural), draws), "")]

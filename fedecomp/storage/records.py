@@ -53,7 +53,9 @@ def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
         "units": each(params.scales),
         "deviations": each(params.deviations),
         "moments": {name: list(map(arrays.add, moments)) for name, moments in params.moments.items()},
-        "posteriors": {name: [float(p.entropy), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()},
+        "posteriors": {
+            name: [float(p.expected_log_q), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()
+        },
         "history": arrays.add(np.array(run.history, np.float64)),
         "stop_reason": run.stop_reason,
         "statistics": [[list(tensor.dims), arrays.add(tensor.data)] for tensor in run.statistics],

@@ -18,8 +18,8 @@ from fedecomp.density.network import Network
 from fedecomp.density.residuals import ResidualDensity
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
+from fedecomp.families import support_of
 from fedecomp.graph import Variable
-from fedecomp.graph.coordinates import free_shape, moved
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Tensor
 from fedecomp.terms.axes import Axis, as_columns, cells, count_columns, plate_axis, pooling, read_keep
@@ -49,7 +49,7 @@ class Scores:
         return {
             ("score", v.name): [
                 *((a.label, a.size) for a in axes),
-                *((f"{v.name}.{i}", n) for i, n in enumerate(free_shape(v))),
+                *((f"{v.name}.{i}", n) for i, n in enumerate(support_of(v.support).step_shape(v.shape))),
             ]
             for v, axes in self.parameters
         }
@@ -77,13 +77,14 @@ class Scores:
 
 def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Axis]) -> Any:
     """(samples * runs, coordinates...)."""
-    name, params, zero = variable.name, scope.params, np.zeros(free_shape(variable))
+    name, params, zero = variable.name, scope.params, np.zeros(support_of(variable.support).step_shape(variable.shape))
     kept = {SAMPLE: scope.sizes[SAMPLE]} | {axis.result_dim: axis.size for axis in axes}
 
     def at(step: Any) -> Parameters:
         moments = {other: found for other, found in params.moments.items() if other != name}
         return params._replace(
-            values=params.values | {name: moved(variable, params.values[name], step)}, moments=moments
+            values=params.values | {name: support_of(variable.support).moved(params.values[name], step, variable.mask)},
+            moments=moments,
         )
 
     # Statistics are expanded squares, so a density in residual form is differentiated on the data instead.

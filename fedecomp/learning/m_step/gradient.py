@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from numpyro.distributions import constraints
 
 from fedecomp.density.state import Parameters
 from fedecomp.execution.kernels import inline_jit
+from fedecomp.families import support_of
 from fedecomp.graph import Graph
-from fedecomp.graph.coordinates import free_shape, moved
 from fedecomp.learning.m_step.updates import Energy, Objective, Updated, with_values
 from fedecomp.tensors import LOG_ZERO
 
@@ -47,7 +46,7 @@ class GradientUpdate:
 
     def __init__(self, graph: Graph, names: Sequence[str], tries: int, dtype: np.dtype, by_differences: bool) -> None:
         self.variables, self.tries = [graph[name] for name in names], tries
-        self.shapes = [free_shape(variable) for variable in self.variables]
+        self.shapes = [support_of(variable.support).step_shape(variable.shape) for variable in self.variables]
         self.ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
         self.by_differences = by_differences and self.ends[-1] <= MAX_DIFFERENCES
         self.resolution = 10 * np.finfo(dtype).eps
@@ -56,8 +55,9 @@ class GradientUpdate:
     def _at(self, params: Parameters, position: Any) -> Parameters:
         values = {}
         for variable, step, shape in zip(self.variables, jnp.split(position, self.ends[:-1]), self.shapes, strict=True):
-            unit = params.scales[variable.name] if variable.support is constraints.real else 1.0
-            values[variable.name] = moved(variable, params.values[variable.name], step.reshape(shape) * unit)
+            name, support = variable.name, support_of(variable.support)
+            step = step.reshape(shape) * support.step_size(params.scales[name])
+            values[name] = support.moved(params.values[name], step, variable.mask)
         return with_values(params, values)
 
     def _probe(self, energy: Energy, params: Parameters, position: Any, length: Any, direction: Any) -> Any:

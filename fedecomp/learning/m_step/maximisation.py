@@ -169,7 +169,7 @@ class Maximiser:
         return self._probes.get(key) or self._probes.setdefault(key, build())
 
     def _finish(self, params: Parameters, posteriors: dict[str, Uncertainty], smoothing: Smoothing) -> Maximised:
-        energy = sum(posterior.entropy for posterior in posteriors.values()) - self._priors(
+        energy = sum(posterior.expected_log_q for posterior in posteriors.values()) - self._priors(
             self.free, smoothing, params
         )
         finite = jnp.array([jnp.isfinite(params.values[name]).all() for name in self.free], bool)

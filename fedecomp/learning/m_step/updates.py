@@ -32,7 +32,7 @@ class Objective(Protocol):
 class Uncertainty(NamedTuple):
     """A parameter's posterior: E[log q], and the arrays that define it."""
 
-    entropy: Any
+    expected_log_q: Any
     arrays: tuple[Any, ...]
 
 
@@ -64,7 +64,7 @@ class ConjugateUpdate:
             return with_values(params, {name: mode if mask is None else jnp.where(mask, mode, 0)}), {}
         params = params._replace(moments=params.moments | {name: conjugate.moments(natural)})
         return with_values(params, {name: conjugate.mean(natural)}), {
-            name: Uncertainty(conjugate.entropy(natural).sum(), natural)
+            name: Uncertainty(conjugate.expected_log_q(natural).sum(), natural)
         }
 
     def __call__(self, objective: Objective, params: Parameters) -> Updated:
