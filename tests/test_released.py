@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import released
+import released_0_2_0
 from numpy.testing import assert_allclose, assert_array_equal
 from released import CHECKPOINTS, ESTIMATORS, FITS, KNOWN, PICKLED_FITS
 from sklearn.base import clone
@@ -15,12 +16,13 @@ from sklearn.base import clone
 import fedecomp as fd
 
 FOLDER = Path(__file__).with_name("files") / "0.1.0"
+FOLDER_0_2_0 = FOLDER.with_name("0.2.0")
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 
 
-def assert_as_released(results, name):
-    with np.load(FOLDER / "results.npz") as stored:
+def assert_as_released(results, name, folder=FOLDER):
+    with np.load(folder / "results.npz") as stored:
         expected = {key.removeprefix(f"{name}/"): stored[key] for key in stored if key.startswith(f"{name}/")}
     assert results.keys() == expected.keys()
     for key, value in expected.items():
@@ -33,8 +35,8 @@ def assert_as_released(results, name):
             assert_array_equal(results[key], value, err_msg=key)
 
 
-def unpickled(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+def unpickled(name, folder=FOLDER):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("name", FITS)
@@ -75,6 +77,19 @@ def test_a_pickled_estimator(name):
     if "classifier" in estimator.get_params(deep=False):
         estimator.classifier = None  # One of scikit-learn's can be cloned only by the version that pickled it.
     assert repr(clone(estimator)) == repr(estimator)
+
+
+@pytest.mark.parametrize("name", released_0_2_0.PICKLED_FITS)
+def test_a_fit_that_release_0_2_0_pickled(name):
+    case, fitted = released_0_2_0.PICKLED_FITS[name], unpickled(name, FOLDER_0_2_0)
+    for each in (pickle.loads(pickle.dumps(fitted)), fitted):
+        assert_as_released(released.fit_results(each, case.X, case.goes_on), name, FOLDER_0_2_0)
+
+
+@pytest.mark.parametrize("name", released_0_2_0.PICKLED_ESTIMATORS)
+def test_an_estimator_that_release_0_2_0_pickled(name):
+    estimator, X = unpickled(name, FOLDER_0_2_0), released_0_2_0.PICKLED_ESTIMATORS[name].X
+    assert_as_released(released.estimator_results(estimator, X), name, FOLDER_0_2_0)
 
 
 def test_a_fit_with_an_invalid_automatic_q_opens_under_a_valid_one():
