@@ -11,6 +11,8 @@ from judged_joint import Gaussian, Q, Site, Table
 
 from fedecomp.api.results import ask, features_for
 from fedecomp.graph import current, is_lagged, lagged
+from fedecomp.inference.blocks.gaussian import GaussianBlock
+from fedecomp.inference.blocks.quadrature import QuadratureBlock
 from fedecomp.plan import is_temporal
 from fedecomp.tensors import SAMPLE, plate_dim
 
@@ -70,46 +72,46 @@ def _moments(scope, key):
     return jnp.concatenate(list(map(mean, names)), -1), jnp.block([[covariance(a, b) for b in names] for a in names])
 
 
-def _gaussians(scope, unit):
+def _gaussians(scope, inner):
     """The variables of one plate depend on those of enclosing plates, or on their own step before."""
-    graph, given = scope.graph, tuple(filter(scope.is_hidden, unit.given))
-    for plates in dict.fromkeys(graph[name].plates for name in unit.names):
-        own = tuple(name for name in unit.names if graph[name].plates == plates)
-        outer = tuple(name for name in unit.names if set(graph[name].plates) < set(plates))
+    graph, given = scope.graph, tuple(filter(scope.is_hidden, inner.given))
+    for plates in dict.fromkeys(graph[name].plates for name in inner.names):
+        own = tuple(name for name in inner.names if graph[name].plates == plates)
+        outer = tuple(name for name in inner.names if set(graph[name].plates) < set(plates))
         past = tuple(map(lagged, own)) if is_temporal(graph, own) else ()
         for key in _by_step("gaussian", own, past + outer, given):
             yield key, _moments(scope, key)
 
 
-def _continuous(scope, unit):
-    name = unit.names[0]
+def _continuous(scope, inner):
+    name = inner.names[0]
     variable, belief = scope.graph[name], scope.posterior.continuous[name]
 
     def flat(tensor):
         array = _array(scope, tensor, name, axes=zip(variable.dims, variable.shape, strict=True))
         return array.reshape(*array.shape[: 1 + len(variable.plates)], -1)
 
-    if unit.point and unit.method == "gaussian":
-        yield _Conditional("point", unit.names), _moments(scope, _Conditional("point", unit.names))[0]
-    elif unit.point:
-        yield _Conditional("point", unit.names), flat(scope.value(name))
-    elif unit.method == "gaussian":
-        yield from _gaussians(scope, unit)
-    elif unit.method == "quadrature":
+    if inner.point and isinstance(inner, GaussianBlock):
+        yield _Conditional("point", inner.names), _moments(scope, _Conditional("point", inner.names))[0]
+    elif inner.point:
+        yield _Conditional("point", inner.names), flat(scope.value(name))
+    elif isinstance(inner, GaussianBlock):
+        yield from _gaussians(scope, inner)
+    elif isinstance(inner, QuadratureBlock):
         variance = jnp.exp(2 * flat(belief["log scale"]))
         yield (
-            _Conditional("gaussian", unit.names),
+            _Conditional("gaussian", inner.names),
             (flat(belief["location"]), variance[..., None] * np.eye(variable.size)),
         )
     else:
         # A Normal whose coordinates are independent.
-        given = tuple(filter(scope.is_hidden, unit.given))
+        given = tuple(filter(scope.is_hidden, inner.given))
         axes = dict(zip(variable.dims, variable.shape, strict=True))
         natural = tuple(_array(scope, eta, name, given, axes) for eta in belief["natural"])
         normal = scope.plan.conjugates[name].distribution(natural)
         shape = (*natural[0].shape[: 1 + len(variable.plates) + len(given)], -1)
         mean, variance = normal.mean.reshape(shape), normal.variance.reshape(shape)
-        yield _Conditional("gaussian", unit.names, (), given), (mean, variance[..., None] * np.eye(variable.size))
+        yield _Conditional("gaussian", inner.names, (), given), (mean, variance[..., None] * np.eye(variable.size))
 
 
 @dataclass(frozen=True)
@@ -120,11 +122,15 @@ class _Reader:
 
     def __call__(self, network, scope):
         conditionals, exact = {}, not network.iterative
-        for block in network.blocks.values():
+        for block in network.blocks:
             conditionals.update(_tables(scope, block))
-            for unit in block.units:
-                conditionals.update(_continuous(scope, unit))
-            exact = exact and not block.point and not any(unit.point or unit.factorised for unit in block.units)
+            for inner in block.continuous:
+                conditionals.update(_continuous(scope, inner))
+            exact = (
+                exact
+                and not block.point
+                and not any(inner.point or getattr(inner, "factorised", False) for inner in block.continuous)
+            )
         return self.terms(network, scope), conditionals, jnp.full(scope.sizes[SAMPLE], exact)
 
 

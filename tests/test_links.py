@@ -83,7 +83,7 @@ def test_entries_from_several_covariances_have_no_wishart_update():
         )
 
     def method(select):
-        return Schema.settle(model(select).declaration, X.reshape(2, 2))[0].plan.method("covariance")
+        return Schema.settle(model(select).declaration, X.reshape(2, 2))[0].plan.rule_of["covariance"].method
 
     assert (method(lambda c, z: c[z]), method(lambda c, z: c[:, z])) == ("conjugate", "gradient")
 

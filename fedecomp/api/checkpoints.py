@@ -24,6 +24,7 @@ from fedecomp.errors import FormatError
 from fedecomp.execution.carried import Carried, by_element, from_elements
 from fedecomp.execution.passes import Expectation
 from fedecomp.execution.processes import Team
+from fedecomp.execution.queries import tabulate
 from fedecomp.learning.em import Progress, Run, Trainer
 from fedecomp.learning.options import Options
 from fedecomp.storage import migrations
@@ -173,7 +174,7 @@ class Checkpoint:
         """Each sample's stored Q, in this process's layout."""
         state = file.header["progress"]
         expectation = Expectation(self.trainer.corpus, residual=state["residual"])
-        start = expectation.begin(run.params, self.trainer.network.tabulate(run.params))
+        start = expectation.begin(run.params, tabulate(self.trainer.network, run.params))
         arrays = [file.arrays[i] for i in state["beliefs"]]
         if file.header["version"] > 1:
             return from_elements(arrays, start)

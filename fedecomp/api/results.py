@@ -17,8 +17,9 @@ from fedecomp.density.network import PARTLY_MISSING, Network, Tables
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.layout import LARGEST_SAMPLE, Layout, sweep_cost
-from fedecomp.execution.queries import Accuracy, Join, Reader, Receiver, run_query, summed
+from fedecomp.execution.queries import Join, Reader, Receiver, run_query, summed, tabulate
 from fedecomp.execution.stacks import Stacks
+from fedecomp.inference.infer import Accuracy
 from fedecomp.learning.em import Run
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
@@ -56,7 +57,7 @@ class FitState:
         if found is None:
             if len(self._numbers) >= _KEPT_PATTERNS:
                 self._numbers.clear()
-            found = self._numbers[network] = jax.device_put(self.run.params), network.tabulate(self.run.params)
+            found = self._numbers[network] = jax.device_put(self.run.params), tabulate(network, self.run.params)
         return found
 
 

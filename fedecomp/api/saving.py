@@ -14,7 +14,7 @@ from fedecomp.api.results import FitState
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
 from fedecomp.data import Input
 from fedecomp.errors import DeclarationError, FormatError, LimitError
-from fedecomp.execution.queries import Accuracy
+from fedecomp.inference.infer import Accuracy
 from fedecomp.language import Block, MeanField
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings

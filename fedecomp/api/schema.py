@@ -14,8 +14,9 @@ from fedecomp.data import Categories, Dataset, Input, Source, Support
 from fedecomp.density.network import Network
 from fedecomp.execution.cache import cached
 from fedecomp.graph import Graph, Variable, check_indices, trace
+from fedecomp.inference.kinds import KINDS
 from fedecomp.language import Declaration, MeanField
-from fedecomp.plan import Plan, make_plan
+from fedecomp.plan import BlockPlan, Plan, make_plan
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,13 @@ class _Traced:
 
 
 @cached
-def _plan(traced: _Traced, q: MeanField | None) -> Plan:
-    return make_plan(traced.graph, q)
+def _plan(traced: _Traced, q: MeanField | None, kinds: tuple[type[BlockPlan], ...]) -> Plan:
+    return make_plan(traced.graph, q, kinds)
 
 
 def plan_for(sizes: KnownSizes, q: MeanField | None) -> Plan:
     """The body is traced on every call, and plans are shared by what it computes, so none is ever stale."""
-    return _plan(_Traced(trace(sizes.declaration, sizes)), q)
+    return _plan(_Traced(trace(sizes.declaration, sizes)), q, tuple(KINDS))
 
 
 @cached
@@ -137,7 +138,7 @@ class Schema:
             source.decided, holds = categories, False
         graph = draft if holds else trace(declaration, known)
         roles = roles if holds else roles_in(graph, sizes)
-        plan = _plan(_Traced(graph), declaration.q)
+        plan = _plan(_Traced(graph), declaration.q, tuple(KINDS))
         inputs = tuple(settle_input(graph, source, v, roles.get(v.name)) for v in graph.declared.values() if v.is_data)
         inputs = inputs if infer else tuple(replace(spec, inferred=False) for spec in inputs)
         data = cls(declaration, plan, inputs, {})._encode(source)

@@ -6,6 +6,7 @@ times the largest product. Every pass bounds those. A chunk that exceeds the lim
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -71,7 +72,7 @@ def _reads_data(factor: Factor, atom: Atom) -> bool:
 def _needs_bound(term: Term) -> bool:
     """An observed value cancels only against a mean of its own size, and a cross product is at most the two squares.
 
-    Covariances are bounded by `Scope.inflation`.
+    Covariances are bounded by a sweep's `inflations`.
     """
     if any(_reads_data(term.factor, atom) or len(atom.slots) == 2 for atom in term.atoms):
         return False
@@ -83,7 +84,7 @@ def _bound(scope: Scope, term: Term) -> Any:
     """At least the term's magnitude in any one draw and state."""
     factor, atoms = term.factor, [atom(scope) for atom in term.atoms]
     if factor.step == "first":
-        atoms = [tensor.at(factor.variable.time, 0) for tensor in atoms]
+        atoms = [scope.relation(factor.variable).at_roots(tensor) for tensor in atoms]
     tensors = [term.table(scope).map(jnp.abs), *(_peak(scope, tensor) for tensor in atoms)]
     keep = [dim for dim in sizes_of(tensors) if not is_axis(dim) or dim in factor.batch_dims]
     return contract(tensors, keep).data
@@ -95,19 +96,19 @@ def _collinearity(scope: Scope, factor: Factor) -> list[Any]:
     The precision matrix loses that many digits, which the factor itself has not lost.
     """
     link = factor.arguments.get("scale_tril")
-    if link is None or any(current(name) in scope.plan.unit_of for name in link.inputs):
+    if link is None or any(current(name) in scope.plan.continuous for name in link.inputs):
         return []
     squares = scope.evaluate(link, (*factor.batch_dims, *MATRIX), factor.batch_dims).map(jnp.square)
     return [_peak(scope, lift(jnp.divide, squares.sum(["%1"]), diagonal(squares))).data]
 
 
-def cancels(network: Network, scope: Scope) -> Any:
-    """After a sweep: whether the chunk has to be done again in residual form."""
+def cancels(network: Network, scope: Scope, inflations: Iterable[Tensor]) -> Any:
+    """After a sweep with these `inflations`: whether the batch has to be done again in residual form."""
     if isinstance(network, ResidualNetwork):
         return np.False_
     densities = [d for factor, d in network.densities.items() if factor.gaussian and not factor.variable.shared]
     sizes = [_bound(scope, term) for density in densities for term in density.terms if _needs_bound(term)]
-    sizes += [_peak(scope, inflation).data for inflation in scope.inflation.values()]
+    sizes += [_peak(scope, inflation).data for inflation in inflations]
     sizes += [size for density in densities for size in _collinearity(scope, density.factor)]
     # Written so that NaN fails.
     return ~jnp.all(jnp.array([(size < _LARGEST[scope.dtype.itemsize]).all() for size in sizes], bool))

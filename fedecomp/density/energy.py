@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import jax
 import numpy as np
 
 from fedecomp.density.monomials import Density, Term
@@ -18,11 +19,11 @@ from fedecomp.tensors import (
     Operand,
     Tensor,
     add,
-    add_nested,
     gather,
     is_state,
     multiply,
     plate_dims,
+    safe_log,
 )
 
 
@@ -52,18 +53,6 @@ def expected_log_density(
     return add(results)
 
 
-def expected_log_q(
-    scope: Scope, variable: Variable, step: str = "", keep: Collection[str] = (SAMPLE,), extra: Sequence[Operand] = ()
-) -> Tensor:
-    """E[log q] of one variable, over one step of its chain or ("") over all."""
-    results, summands = [Tensor(np.zeros((), scope.dtype))], scope.log_q[variable.name]()
-    for holds in dict.fromkeys(holds for _, holds in summands if not step or not holds or step == holds):
-        weights = [*scope.step_mask(variable, step or holds), *scope.outside(variable.plates, ())]
-        tensors = add_nested(tensor.astype(scope.dtype) for tensor, own in summands if own == holds)
-        results += [scope.expect([tensor, *weights, *extra], keep) for tensor in tensors]
-    return add(results)
-
-
 def statistic(
     scope: Scope, term: Term, table: Tensor, keep: Sequence[str] = (), extra: Sequence[Operand] = ()
 ) -> Tensor:
@@ -75,6 +64,7 @@ def statistic(
     return result.expand({dim: result.sizes[dim] for dim in keep if dim in result.dims} | table.sizes)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Potential:
     """A function of some states, for each element of `plates`. At least one of its two forms is known.
@@ -85,9 +75,15 @@ class Potential:
     """
 
     log: Tensor | None
-    plates: tuple[str, ...]
+    plates: tuple[str, ...] = field(metadata={"static": True})
     scaled: Tensor | None = None
-    pair: bool = False
+    pair: bool = field(default=False, metadata={"static": True})
+
+    def as_log(self) -> Tensor:
+        if self.log is not None:
+            return self.log
+        assert self.scaled is not None
+        return self.scaled.map(safe_log)
 
     @property
     def states(self) -> set[str]:
@@ -102,7 +98,7 @@ def plates_of(scope: Scope, states: Iterable[str]) -> tuple[str, ...]:
 
 def to_previous_step(scope: Scope, tensor: Tensor, variable: Variable) -> Tensor:
     """Hand what each step says about the step before it to that step."""
-    return multiply([tensor, *scope.valid(variable.time)]).following(variable.time)
+    return scope.relation(variable).send(multiply([tensor, *scope.valid(variable.time)]))
 
 
 def without_lag(scope: Scope, log: Tensor, factor: Factor | None = None) -> list[Tensor]:

@@ -21,7 +21,7 @@ COLUMN = "%column"
 
 
 def conjugate_inputs(plan: Plan, link: Link) -> list[str]:
-    return sorted(name for name in link.inputs if not is_plate(name) and plan.method(name) == "conjugate")
+    return sorted(name for name in link.inputs if not is_plate(name) and plan.is_conjugate(name))
 
 
 def _corner(x: Any) -> Any:
@@ -119,7 +119,7 @@ def _of_value(plan: Plan, factor: Factor, statistic: Statistic) -> Atom:
         return constant(statistic.apply(np.arange(variable.states)), (variable.name,))
 
     def compute(scope: Scope) -> Tensor:
-        if plan.method(variable.name) == "conjugate":
+        if plan.is_conjugate(variable.name):
             result = scope.moment(variable.name, statistic)
         elif factor.event_dims:
             result = links.apply(scope.value(variable.name), statistic.apply, variable.dims, statistic.reduces)

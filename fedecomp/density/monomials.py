@@ -43,8 +43,7 @@ class Atom:
     def __call__(self, scope: Scope) -> Tensor:
         if self in scope.constants:
             return scope.constants[self]
-        old = self.frozen and scope.before is not scope.params
-        tensor = self.compute(scope.with_params(scope.before) if old else scope)
+        tensor = self.compute(scope.at_old_params() if self.frozen else scope)
         tensor = tensor.astype(scope.dtype if self.local else np.dtype(np.float64))
         # A scope without data is never carried into a loop, so what it computes can be kept.
         return tensor if scope.batch.shape else scope.constants.setdefault(self, tensor)

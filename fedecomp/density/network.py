@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,9 +17,8 @@ from fedecomp.density.monomials import Density, Term
 from fedecomp.density.quadratic import gaussian_density
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior
-from fedecomp.execution.kernels import parameter_jit
-from fedecomp.graph import Factor, current, is_lagged, lagged
-from fedecomp.plan import Block, Plan, Step
+from fedecomp.graph import Factor, current, lagged
+from fedecomp.plan import BlockPlan, Plan
 from fedecomp.tensors import Tensor, is_plate
 
 PARTLY_MISSING = 2
@@ -39,9 +37,10 @@ class Network:
     Attributes:
         blocks: The plan's blocks, less the observed variables that are nowhere missing.
         internal: By block, the densities that its elimination sums whole.
-        loose: All other densities of the samples' variables.
-        direct: Densities in which parameters and data do not separate, so that they have no sufficient statistics.
+        external: All other densities of the samples' variables.
+        nonseparable: Densities in which parameters and data do not separate, so that they have no statistics.
         counted: The terms whose sufficient statistics the M-step needs.
+        iterative: Q needs more than one sweep.
     """
 
     def __init__(self, plan: Plan, missing: Mapping[str, int], dtype: Any) -> None:
@@ -49,13 +48,8 @@ class Network:
         self.hidden = {name for name in plan.block_of if not self.graph[name].is_data or missing.get(name)}
         self.densities = {factor: self.density(factor, bool(plan.summands(factor))) for factor in self.graph.factors}
         local = [density for factor, density in self.densities.items() if not factor.variable.shared]
-        self.blocks = {
-            i: self._active(block) for i, block in enumerate(plan.blocks) if self.hidden.intersection(block.names)
-        }
-        self.internal = {
-            i: [d for d in self.touching(block.names) if self._is_internal(block, d)]
-            for i, block in self.blocks.items()
-        }
+        self.blocks = [block.over_hidden(self.hidden) for block in plan.blocks if self.hidden.intersection(block.names)]
+        self.internal = {block: self._internal(block) for block in self.blocks}
         inside = {density for densities in self.internal.values() for density in densities}
         self.external = [density for density in local if density not in inside]
         self.nonseparable = [d for d in local if any(self._reads_shared(term.local_inputs) for term in d.learning)]
@@ -63,21 +57,8 @@ class Network:
             t for d in local if d not in self.nonseparable for t in d.learning if self._reads_shared(t.table_inputs)
         ]
         self.terms = list(dict.fromkeys([*(term for density in local for term in density.terms), *self.counted]))
-        self.iterative = any(len(self.blocks_in(density.factor)) > 1 for density in local) or any(
-            block.alternating or any(unit.method in ("quadrature", "gradient") for unit in block.units)
-            for block in self.blocks.values()
-        )
-
-    @cached_property
-    def divisible(self) -> str | None:
-        """The plate to cut `Windows` along, if Q is exact and all variables stand in it and ignore its index."""
-        graph = self.graph
-        if self.iterative or len(graph.plates) != 1 or graph.capacities:
-            return None
-        inside = all(v.plates and not v.counts for v in graph.variables.values() if not v.shared)
-        inputs = {name for factor in graph.factors for link in factor.links for name in link.inputs}
-        chained = any(map(is_lagged, inputs)) and not any(block.point for block in self.blocks.values())
-        return next(iter(graph.plates)) if inside and chained and not any(map(is_plate, inputs)) else None
+        coupled = any(len(self.blocks_in(density.factor)) > 1 for density in local)
+        self.iterative = coupled or any(part.iterative for block in self.blocks for part in (block, *block.continuous))
 
     @cached_property
     def gapped_vectors(self) -> frozenset[str]:
@@ -97,18 +78,19 @@ class Network:
     def _reads_shared(self, names: Iterable[str]) -> bool:
         return any(self.graph[name].shared for name in names)
 
-    def _active(self, block: Block) -> Block:
-        def hidden(names: Sequence[str]) -> tuple[str, ...]:
-            return tuple(name for name in names if current(name) in self.hidden)
+    def _internal(self, block: BlockPlan) -> list[Density]:
+        if not block.eliminates:
+            return []
+        return [density for density in self.touching(block.names) if len(self.blocks_in(density.factor)) == 1]
 
-        steps = (Step(hidden(s.names), hidden(s.separator), s.chain, s.cost) for s in block.steps)
-        return replace(block, steps=tuple(step for step in steps if step.names))
-
-    def _is_internal(self, block: Block, density: Density) -> bool:
-        return bool(block.steps) and not block.alternating and len(self.blocks_in(density.factor)) == 1
+    def from_below(self, block: BlockPlan) -> list[Density]:
+        """The densities by which the children of a block's states bring it the beliefs of other blocks."""
+        children = (d for d in self.touching(block.discrete) if d.factor.variable.name not in block.names)
+        return [density for density in children if len(self.blocks_in(density.factor)) > 1]
 
     def blocks_in(self, factor: Factor) -> set[int]:
-        return {id(self.plan.block_of[name]) for name in self.hidden.intersection(map(current, factor.scope))}
+        """The positions in the plan of the blocks that hold the factor's hidden variables."""
+        return {self.plan.position[name] for name in self.hidden.intersection(map(current, factor.scope))}
 
     def touching(self, names: Iterable[str]) -> list[Density]:
         return list(dict.fromkeys(self.densities[factor] for name in names for factor in self.graph.touching[name]))
@@ -120,11 +102,6 @@ class Network:
         return Tables(
             [log.astype(self.dtype) for log in logs], {i: logs[i].map(jnp.exp).astype(self.dtype) for i in whole}
         )
-
-    @cached_property
-    def tabulate(self) -> Callable[[Parameters], Tables]:
-        """`tables`, compiled."""
-        return parameter_jit(self.plan, self.tables)
 
     def _is_lookup(self, term: Term) -> bool:
         variable = term.factor.variable
@@ -144,25 +121,22 @@ class Network:
         for atom in dict.fromkeys([*prepared, *(atom for term in self.terms for atom in term.atoms)]):
             if not any(not is_plate(name) and current(name) in self.hidden for name in atom.inputs):
                 scope.constants[atom] = atom(scope)
-        for i, densities in self.internal.items():
+        for block, densities in self.internal.items():
             for density in densities:
-                if not any(self.plan.unit_of.get(current(name)) for name in density.factor.scope):
-                    scope.constants[density] = self.potentials(scope, i, density)
+                if not any(self.plan.continuous.get(current(name)) for name in density.factor.scope):
+                    scope.constants[density] = self.potentials(scope, block, density)
         return scope
 
-    def potentials(self, scope: Scope, i: int, density: Density) -> list[Potential]:
-        """A density as a function of block i's discrete variables."""
+    def potentials(self, scope: Scope, block: BlockPlan, density: Density) -> list[Potential]:
+        """A density as a function of a block's discrete variables."""
         if density in scope.constants:
             return scope.constants[density]
-        block = self.blocks[i]
         temporal = _both_steps(name for step in block.steps if step.chain for name in step.names)
-        return potentials(scope, density, _both_steps(block.discrete), temporal, density in self.internal[i])
+        return potentials(scope, density, _both_steps(block.discrete), temporal, density in self.internal[block])
 
     def held(self, params: Parameters, before: Parameters, batch: Batch, posterior: Posterior) -> Scope:
         """A scope with Q held as it was under the parameters `before`."""
-        scope = Scope(self.plan, params, batch, self.dtype).fork(posterior)
-        scope.before = before
-        return scope
+        return Scope(self.plan, params, batch, self.dtype, posterior, before)
 
 
 def _both_steps(names: Iterable[str]) -> Collection[str]:

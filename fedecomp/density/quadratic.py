@@ -55,15 +55,15 @@ class Quadratic:
         return replace(source, compute=compute, axes=self.variable.dims)
 
     def regressor(self, name: str) -> Atom:
-        slots = ((name, "%0"),) if self.plan.method(name) == "gaussian" else ()
+        slots = ((name, "%0"),) if self.plan.is_gaussian(name) else ()
         return Atom(lambda scope: scope.mean(name), frozenset([name]), True, ("%0",), slots)
 
     def value(self) -> Monomial:
         variable, name = self.variable, self.variable.name
-        if self.plan.method(name) == "gaussian":
+        if self.plan.is_gaussian(name):
             identity = constant(np.eye(variable.size).reshape(*variable.shape, -1), (*variable.dims, "%0"))
             return 1, (identity, self.regressor(name))
-        if self.plan.method(name) == "conjugate":
+        if self.plan.is_conjugate(name):
             return 1, (self._centred(atom(self.plan, lambda scope: scope.moment(name, IDENTITY), [name])),)
         return 1, (self._centred(atom(self.plan, lambda scope: scope.value(name), [name])),)
 
@@ -109,7 +109,7 @@ class Quadratic:
             atoms, coefficient = left + self.on_second(right), a * b * (1 if i == j else 2)
             products.append((coefficient, atoms))
             slots = tuple(slot for found in atoms for slot in found.slots)
-            units = [self.plan.unit_of[current(name)] for name, _ in slots]
+            units = [self.plan.continuous[current(name)] for name, _ in slots]
             if len(units) == 2 and units[0] is units[1] and not units[0].point:
                 products.append((coefficient, (*(x for x in atoms if not x.slots), _covariance(slots))))
         return products
@@ -121,14 +121,14 @@ class Quadratic:
             selected(plan, self.factor, self.loc, n, VARIANCE, dims, lambda x: x)
             for n in conjugate_inputs(plan, self.loc)
         ]
-        if plan.method(name) == "conjugate":
+        if plan.is_conjugate(name):
             variances.append(atom(plan, lambda scope: scope.moment(name, VARIANCE), [name], dims))
         return [(1, (variance,)) for variance in variances]
 
     def deviations(self, parts: Sequence[Monomial]) -> list[Monomial]:
         """How the parts move along each column of the square root of a regression's posterior covariance."""
         plan = self.plan
-        uncertain = {n for n in self.factor.scope if plan.method(n) == "regression" and plan.rule_of[n].posterior}
+        uncertain = {n for n in self.factor.scope if plan.is_regression(n) and plan.rule_of[n].posterior}
         return [
             (sign, (_deviation(atoms[0], uncertain), *atoms[1:]))
             for sign, atoms in parts

@@ -83,7 +83,7 @@ class Affine(NamedTuple):
 
     def variances(self, scope: Scope) -> list[Tensor]:
         """What the covariances of Q's Gaussian units add to the expected `square`."""
-        units = {name: scope.plan.unit_of[current(name)] for name in self.slopes}
+        units = {name: scope.plan.continuous[current(name)] for name in self.slopes}
         found = []
         for unit in dict.fromkeys(unit for unit in units.values() if not unit.point):
             names = [name for name in units if units[name] is unit]
@@ -121,7 +121,7 @@ class Residual:
     def forms(self, scope: Scope) -> list[Affine]:
         """The residual, and how it moves with a regression's uncertain parameters, which gaps cannot follow."""
         found = [self._affine(scope, self.parts, self.whitening.weighting(scope))]
-        before = scope.with_params(scope.before)
+        before = scope.at_old_params()
         if filling := self.whitening.filling(before):
             found[0] = found[0].plus_whitened(self._affine(before, self.parts, filling))
         if self.deviations:

@@ -1,9 +1,11 @@
-"""Everything known while one chunk is traced: parameters, data and the current Q."""
+"""What densities are evaluated in: a plan, its parameters, a batch of samples, and their Q."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,14 +13,13 @@ import numpy as np
 from jax import lax
 
 from fedecomp.density import links
-from fedecomp.density.nodes import node_dim, node_values, node_weights
 from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.families import Statistic
-from fedecomp.graph import Factor, Link, Variable, current, is_lagged, lagged
-from fedecomp.plan import Plan, settle_lag
+from fedecomp.graph import Factor, Graph, Link, Variable, current, is_lagged, lagged
+from fedecomp.plan import Plan, node_dim, settle_lag
 from fedecomp.tensors import (
     SAMPLE,
-    First,
+    Array,
     Index,
     Ones,
     Operand,
@@ -32,42 +33,53 @@ from fedecomp.tensors import (
     plate_dim,
     plate_dims,
 )
-
-# log q of one variable, as summands. Each holds for the "first" step of a chain, the "rest", or ("") all.
-LogQ = Callable[[], list[tuple[Tensor, str]]]
+from fedecomp.tensors.relations import Relation, Shift
 
 
+@dataclass(frozen=True, eq=False)
 class Scope:
-    """Reads values, moments and marginals by name. Block updates replace parts of `beliefs` and `log_q`.
+    """Reads values, moments and marginals by name. It never changes: another Q gives another scope.
 
-    They add to `messages` all that passes from step to step of a chain, each with the size that errors are judged by.
-    Gaussian updates note in `inflation`, by variable, how much they magnify rounding.
+    Without a batch, it reads the parameters alone.
+
+    Attributes:
+        dtype: The precision of the work on the samples.
+        before: In an M-step, the parameters that Q was inferred under.
+        constants: Tables, atoms and potentials that do not depend on Q, once they have been computed.
     """
 
-    def __init__(self, plan: Plan, params: Parameters, batch: Batch | None = None, dtype: Any = np.float64) -> None:
-        self.plan, self.graph, self.params, self.dtype = plan, plan.graph, params, np.dtype(dtype)
-        self.batch = batch or Batch({}, {}, {}, ())
-        self.sizes = {plate_dim(plate): n for plate, n in self.graph.capacities.items()} | dict(self.batch.shape)
-        self.posterior = Posterior({}, {})
-        self.log_q: dict[str, LogQ] = {}
-        self.moments: dict[str, tuple[Tensor, ...]] = {}
-        self.messages: list[tuple[Tensor, Tensor]] = []
-        self.inflation: dict[str, Tensor] = {}
-        self.before = params
-        self.constants: dict[Any, Any] = {}
+    plan: Plan
+    params: Parameters
+    batch: Batch = field(default_factory=Batch)
+    dtype: np.dtype = field(default_factory=lambda: np.dtype(np.float64))
+    posterior: Posterior = field(default_factory=Posterior)
+    before: Parameters | None = None
+    constants: dict[Hashable, Any] = field(default_factory=dict)
 
-    def fork(self, posterior: Posterior | None = None) -> Scope:
-        """A scope whose Q can change without touching this one's."""
-        other, posterior = copy.copy(self), posterior or self.posterior
-        other.posterior = Posterior(dict(posterior.continuous), dict(posterior.discrete))
-        other.log_q, other.moments, other.messages = dict(self.log_q), dict(self.moments), []
-        other.inflation = dict(self.inflation)
-        return other
+    @property
+    def graph(self) -> Graph:
+        return self.plan.graph
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The length of each plate's dimension, and of the samples'."""
+        return {plate_dim(plate): length for plate, length in self.graph.capacities.items()} | dict(self.batch.shape)
+
+    def under(self, posterior: Posterior) -> Scope:
+        """With this Q."""
+        return dataclasses.replace(self, posterior=posterior)
+
+    def updated(self, part: Posterior) -> Scope:
+        """With some blocks of Q replaced."""
+        return self.under(self.posterior | part)
 
     def with_params(self, params: Parameters) -> Scope:
-        other = self.fork()
-        other.params, other.constants = params, {}
-        return other
+        """With Q held, and other parameters."""
+        return dataclasses.replace(self, params=params, before=self.before or self.params, constants={})
+
+    def at_old_params(self) -> Scope:
+        """With the parameters that Q was inferred under."""
+        return self if self.before is None or self.before is self.params else self.with_params(self.before)
 
     def is_hidden(self, name: str) -> bool:
         """Whether Q covers this variable in this chunk."""
@@ -78,11 +90,28 @@ class Scope:
         """The dimensions of a tensor over these states, for each element of these plates."""
         return {name: self.graph[name].states for name in states} | {dim: self.sizes[dim] for dim in plate_dims(plates)}
 
+    def relation(self, variable: Variable) -> Relation:
+        """The map from each element of the variable's plate to the one that `last` refers to."""
+        return self.batch.relations.get(variable.time) or Shift(variable.time, self.sizes[variable.time])
+
     def step(self, name: str, tensor: Tensor) -> Tensor:
-        """A tensor about a variable, moved to the step that `name` refers to."""
+        """A tensor about a variable, read at the element that `name` refers to."""
         if not is_lagged(name):
             return tensor
-        return tensor.previous(self.graph[name].time).rename({node_dim(current(name)): node_dim(name)})
+        if self.graph[name].time in tensor.dims:
+            tensor = self.relation(self.graph[name]).read(tensor)
+        return tensor.rename({node_dim(current(name)): node_dim(name)})
+
+    def evidence(self, name: str) -> Tensor:
+        """1 for each state that a hidden discrete variable may have, 0 for those that the data rules out."""
+        variable = self.graph[name]
+        if not variable.is_data:
+            return Tensor(np.ones(variable.states, self.dtype), (name,))
+        states = Tensor(np.arange(variable.states, dtype=np.int32), (name,))
+        allowed = lift(
+            lambda state, x, known: (state == x) | ~known, states, self.value(name), self.batch.present[name]
+        )
+        return allowed.astype(self.dtype)
 
     def value(self, name: str) -> Tensor:
         """A variable that has one value: a parameter, data, a point estimate, or a latent at its quadrature nodes."""
@@ -94,15 +123,13 @@ class Scope:
         if variable.is_data:
             return self.step(name, self.batch.values[variable.name])
         belief = self.posterior.continuous[variable.name]
-        return self.step(name, belief["value"] if "value" in belief else node_values(variable, belief))
+        return self.step(name, self.plan.continuous[variable.name].values(variable, belief))
 
     def moment(self, name: str, statistic: Statistic) -> Tensor:
         """E[statistic] of a conjugate variable."""
         variable, conjugate = self.graph[name], self.plan.conjugates[name]
         which = conjugate.statistics.index(statistic)
         own = variable.dims[: len(variable.dims) - statistic.reduces]
-        if name in self.moments:
-            return self.moments[name][which]
         if name in self.params.moments:
             return Tensor(self.params.moments[name][which], own)
         if "moments" in self.posterior.continuous.get(name, {}):
@@ -110,14 +137,14 @@ class Scope:
         result = links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
         return result if variable.shared else result.map(materialised)
 
-    def origin(self, name: str) -> Any:
+    def origin(self, name: str) -> Array:
         """Where a real variable is centred before it is squared."""
         return self.params.locations[current(name)]
 
     def mean(self, name: str) -> Tensor:
         """A local variable less its origin, flattened along `%0`."""
         variable = self.graph[name]
-        if self.plan.method(name) == "gaussian":
+        if self.plan.is_gaussian(name):
             return self.step(name, self.posterior.continuous[variable.name]["mean"])
         value = self.value(name)
         named = [dim for dim in value.dims if dim not in variable.dims]
@@ -192,20 +219,25 @@ class Scope:
         groups: dict[int, list[str]] = {}
         for dim in sorted(set(dims)):
             if dim[0] == "~":
-                operands.append(Tensor(node_weights(self.graph[dim[1:]]), (dim,)))
+                operands.append(self._node_weights(dim[1:]))
             elif self.is_hidden(dim):
-                groups.setdefault(self.plan.blocks.index(self.plan.block_of[current(dim)]), []).append(dim)
+                groups.setdefault(self.plan.position[current(dim)], []).append(dim)
             else:
                 codes = self.value(dim) if current(dim) in self.batch.values else self.graph[dim].time
                 operands.append(Index(dim, self.graph[dim].states, codes))
         return operands + [tensor for block, names in groups.items() for tensor in self._clique(block, names)]
 
-    def _clique(self, block: int, names: Sequence[str]) -> Sequence[Tensor]:
+    def _node_weights(self, name: str) -> Tensor:
+        variable = self.graph[name]
+        belief = self.posterior.continuous[variable.name]
+        return self.step(name, self.plan.continuous[variable.name].weights(variable, belief))
+
+    def _clique(self, block: int, names: Sequence[str]) -> Sequence[Operand]:
         if moved := settle_lag(self.graph, names):
             present = [moved.get(name, name) for name in names]
             joint = self.joint(present, self._clique(block, present))
             back = {name: lagged(name) for name in moved.values()}
-            return [joint.previous(self.graph[next(iter(moved))].time).rename(back)]
+            return [self.relation(self.graph[next(iter(moved))]).read(joint).rename(back)]
         cliques = self.posterior.discrete[block]
         if covering := [states for states in cliques if set(names) <= set(states)]:
             return cliques[min(covering, key=len)]
@@ -220,22 +252,22 @@ class Scope:
         return [self.batch.weights.get(dim) or Ones(dim, self.sizes[dim]) for dim in dims]
 
     def valid(self, time: str) -> list[Tensor]:
-        """The mask of the steps that are not padding, if any is. A window's margins are valid, but have no weight."""
-        window = self.batch.window
-        if not window:
+        """The mask of the steps that are not padding, if any is. An excerpt has real steps without weight."""
+        excerpt = self.batch.excerpt
+        if excerpt is None:
             return [self.batch.weights[time]] if time in self.batch.weights else []
-        return [lift(lax.lt, self.value(time), window["length"]).astype(self.dtype)] if "length" in window else []
+        return [] if excerpt.length is None else [lift(lax.lt, self.value(time), excerpt.length).astype(self.dtype)]
 
     def outside(self, plates: Iterable[str], inside: Collection[str]) -> list[Operand]:
         """The weights of those `plates` that a variable standing `inside` others has to sum over."""
         return self.weights(plate_dim(plate) for plate in plates if plate not in inside)
 
     def step_mask(self, variable: Variable, step: str) -> list[Tensor]:
+        """The mask of the "first" step of a chain, or of the "rest". For all steps (""), there is none."""
         if not step:
             return []
-        is_first = np.arange(self.sizes[variable.time]) == 0
-        mask = (is_first == (step == "first")).astype(self.dtype)
-        return [(First if step == "first" else Tensor)(mask, (variable.time,))]
+        relation = self.relation(variable)
+        return [relation.roots(self.dtype) if step == "first" else relation.others(self.dtype)]
 
     def known_mask(self, factor: Factor) -> list[Tensor]:
         """Switches a childless observed variable off where it is missing."""

@@ -1,15 +1,19 @@
-"""The numbers that compiled code takes and returns."""
+"""The numbers of inference: parameters, a batch of samples, and Q. All three are pytrees, and are never changed."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from fedecomp.tensors import Tensor
+from fedecomp.plan import Belief
+from fedecomp.tensors import Operand, Tensor
+from fedecomp.tensors.relations import IndexMap
 
-Cliques = dict[tuple[str, ...], tuple[Tensor, ...]]
+# Q over one block's discrete variables: for some sets of them, operands whose product is their joint marginal.
+Cliques = Mapping[tuple[str, ...], tuple[Operand, ...]]
 
 
 class Parameters(NamedTuple):
@@ -30,32 +34,79 @@ class Parameters(NamedTuple):
     scales: dict[str, Any]
 
 
+class Excerpt(NamedTuple):
+    """Where the samples of a batch lie in longer ones, along the model's only plate. Each tensor is one integer each.
+
+    Attributes:
+        start: The position of an excerpt's first step in its whole sample, whose length is `total`.
+        begin, end: The steps of the excerpt that count. Those around them are real, but have no weight.
+        length: The number of its real steps, if some excerpts are padded.
+    """
+
+    start: Tensor
+    total: Tensor
+    begin: Tensor
+    end: Tensor
+    length: Tensor | None
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch:
     """Some samples, padded to one shape.
 
     Attributes:
-        present: Where an input that has missing values is known.
-        weights: By dimension: the sample weights, a ragged plate's mask or a window's core, a bag's counts.
-        shape: The length of each plate and of the sample dimension.
-        window: If the samples are `Windows`: their "core", "start", "total" and, if some are padded, "length".
+        values: By input: (own axes..., plates..., samples).
+        present: For an input that has missing values, where it is known.
+        weights: By dimension, how much each element counts: sample weights, a ragged plate's mask, a bag's counts.
+        shape: The length of each plate's dimension, and of the samples'.
+        relations: By a plate's dimension, the element that `last` refers to, where that is not the one before.
     """
 
-    values: dict[str, Tensor]
-    present: dict[str, Tensor]
-    weights: dict[str, Tensor]
-    shape: tuple[tuple[str, int], ...] = field(metadata={"static": True})
-    window: dict[str, Tensor] = field(default_factory=dict)
+    values: Mapping[str, Tensor] = field(default_factory=dict)
+    present: Mapping[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    shape: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
+    excerpt: Excerpt | None = None
+    relations: Mapping[str, IndexMap] = field(default_factory=dict)
 
 
-class Posterior(NamedTuple):
-    """Q for one chunk.
+class LogTerm(NamedTuple):
+    """A summand of log q. It holds at the "first" step of a chain, at the "rest", or ("") at all steps."""
+
+    log: Tensor
+    step: str = ""
+
+
+class Conditional(Protocol):
+    """One discrete variable's factor in the chain rule of its block, as a pytree."""
+
+    def log(self) -> list[LogTerm]:
+        """log q(variable | those that it is conditioned on)."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Posterior:
+    """Q over the hidden variables of a batch, or over some of them.
 
     Attributes:
-        continuous: By variable: "value", or "natural" and "moments", or "mean" and "covariance with NAME".
-        discrete: By block: for sets of states, tensors whose product is their marginal.
+        continuous: By variable, the tensors that its kind of block keeps.
+        discrete: By a block's position in the plan, its marginals.
+        conditionals: By discrete variable, what its entropy terms need. Expectations need only the marginals.
     """
 
-    continuous: dict[str, dict[str, Any]]
-    discrete: dict[int, Cliques]
+    continuous: Mapping[str, Belief] = field(default_factory=dict)
+    discrete: Mapping[int, Cliques] = field(default_factory=dict)
+    conditionals: Mapping[str, Conditional] = field(default_factory=dict)
+
+    def __or__(self, newer: Posterior) -> Posterior:
+        """This Q, with the blocks that `newer` holds replaced."""
+        return Posterior(
+            {**self.continuous, **newer.continuous},
+            {**self.discrete, **newer.discrete},
+            {**self.conditionals, **newer.conditionals},
+        )
+
+    def marginals(self) -> Posterior:
+        return Posterior(self.continuous, self.discrete)

@@ -14,12 +14,11 @@ import numpy as np
 
 from fedecomp.data import Dataset
 from fedecomp.density.network import Network
-from fedecomp.density.nodes import node_weights
 from fedecomp.errors import LimitError
 from fedecomp.execution.cache import cached
-from fedecomp.execution.windows import Windows
+from fedecomp.execution.windows import Windows, divisible_plate
 from fedecomp.graph import current
-from fedecomp.plan import is_temporal
+from fedecomp.plan import Form, is_temporal
 
 # All in cells: numbers that a sweep holds at once.
 _CHUNK = {"cpu": 2**16, "other": 2**26}
@@ -96,7 +95,7 @@ class Layout:
         return self._levels[level]
 
     def _cut(self, level: int) -> Layout | None:
-        plate, light = self.network.divisible, self.buckets[0].light
+        plate, light = divisible_plate(self.network), self.buckets[0].light
         ladder = _LIGHT_WINDOWS if light else _WINDOWS
         if plate is None or level >= len(ladder) or (light and len(self.data) == 1):
             return None
@@ -124,7 +123,7 @@ def sweep_cost(network: Network, data: Dataset) -> float:
     """Roughly the cells that one sweep over all samples computes."""
     graph = network.graph
     widths = Counter(_widths(network, False, False))
-    for step in (step for block in network.blocks.values() for step in block.steps if step.chain):
+    for step in (step for block in network.blocks for step in block.steps if step.chain):
         widths[graph[step.names[0]].plates] += step.cost // _MATRIX_SPEEDUP
 
     def elements(plates: tuple[str, ...]) -> float:
@@ -146,17 +145,16 @@ def _widths(network: Network, dense: bool, gaps: bool) -> Mapping[tuple[str, ...
     def states(names: tuple[str, ...]) -> int:
         return math.prod(graph[name].states for name in names)
 
-    for block in network.blocks.values():
+    for block in network.blocks:
         for step in block.steps:
             count(
                 step.names[0], states(step.names + step.separator) * (states(step.names) if len(step.names) > 1 else 1)
             )
-        for unit in block.units:
-            size = sum(graph[name].size for name in unit.names)
-            count(unit.names[0], states(unit.given) * size * (size if unit.method == "gaussian" else 1))
+        for inner in block.continuous:
+            count(inner.names[0], states(inner.given) * inner.cells(graph))
     for factor, density in network.densities.items():
         variable = factor.variable
-        nodes = math.prod(len(node_weights(graph[n])) for n in factor.scope if plan.method(current(n)) == "quadrature")
+        nodes = math.prod(plan.continuous[name].nodes for name in map(current, factor.scope) if name in plan.continuous)
         if not variable.shared and (density in network.nonseparable or nodes > 1):
             count(variable.name, plan.cells(factor) * nodes)
         elif variable.is_data and factor.gaussian and factor.event_dims:
@@ -257,7 +255,7 @@ def plan_buckets(
     dense = bool(bags) and (all(data.density(bag.name) > _DENSE_SHARE for bag in bags) if dense is None else dense)
     settled = graph.capacities | {bag.plates[-1]: bag.states for bag in bags if dense}
     ragged = {plate: data.lengths[plate] for plate in graph.plates if plate not in settled}
-    smoothed = any(u.method == "gaussian" and is_temporal(graph, u.names) for u in network.plan.unit_of.values())
+    smoothed = any(b.form is Form.GAUSSIAN and is_temporal(graph, b.names) for b in network.plan.continuous.values())
     slowness = _KALMAN if smoothed else 1
     lanes = _lanes(network, smoothed, bool(bags) and not dense)
     # A chain's cells take several times as long as others.
@@ -299,7 +297,7 @@ def _check_size(group: _Group, cells: _Cells) -> None:
 
 
 def _lanes(network: Network, smoothed: bool, sparse: bool) -> tuple[int, int]:
-    if chains := [step.cost**0.5 for block in network.blocks.values() for step in block.steps if step.chain]:
+    if chains := [step.cost**0.5 for block in network.blocks for step in block.steps if step.chain]:
         return max(_FEWEST_LANES, min(64, _ladder(_STEP / max(chains), 2))), _CHAIN
     # Rows gathered for sparse counts are vectorised along their states, not across samples.
     return _SMOOTHER_LANES if smoothed else (1, 1) if sparse else _LANES

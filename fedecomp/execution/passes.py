@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density.cancellation import ResidualNetwork, cancels, in_residual_form
-from fedecomp.density.energy import statistic
+from fedecomp.density.cancellation import cancels, in_residual_form
 from fedecomp.density.network import Network, Tables
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior
@@ -23,11 +22,11 @@ from fedecomp.execution.kernels import Kernel
 from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, add_trees, by_sample
 from fedecomp.execution.windows import read_seams
-from fedecomp.inference.sweeps import carried, repeat, start, sweep, update_unit
-from fedecomp.tensors import SAMPLE, Tensor
+from fedecomp.inference.block import Mode
+from fedecomp.inference.e_step import e_step, seeded, statistics
+from fedecomp.inference.sweep import carried, start
+from fedecomp.tensors import Tensor
 
-# The covariance around a seeded Gaussian latent, which keeps the noise that is fitted to it off zero.
-_SEED_VARIANCE = 0.1
 # A stack whose scaled probabilities left their range stays on logarithms for this many passes.
 _SAFE_PASSES = 8
 
@@ -45,15 +44,10 @@ class _Kernels:
         self.seed = Kernel(self._seed, light=True)
 
     def _begin(self, chunk: Batch, _: None, params: Parameters, tables: Tables) -> tuple[None, Posterior]:
-        scope = self.network.scope(params, tables, chunk)
-        start(self.network, scope)
-        return None, carried(self.network, scope)
-
-    def _statistics(self, scope: Scope) -> list[Tensor]:
-        return [statistic(scope, term, term.table(scope)) for term in self.network.counted]
+        return None, carried(self.network, start(self.network, self.network.scope(params, tables, chunk)))
 
     def _held(self, scope: Scope) -> Posterior | None:
-        return scope.posterior if self.network.nonseparable else None
+        return scope.posterior.marginals() if self.network.nonseparable else None
 
     def _step(
         self,
@@ -62,46 +56,21 @@ class _Kernels:
         params: Parameters,
         tables: Tables,
         sweeps: Any,
-        mode: str,
+        mode: Mode,
         repeated: bool,
     ) -> Any:
-        network, exact = self.network, True
-        scope = network.scope(params, tables, chunk).fork(beliefs)
-        if beliefs is None:
-            start(network, scope)
-        if repeated and isinstance(network, ResidualNetwork):
-            sweep(network, scope, mode)  # The loop carries square roots, which a Q from expanded squares lacks.
-        if repeated:
-            scope, exact = repeat(network, scope, mode, sweeps - 1)
-        # Only the chunk's total is wanted, and a table's inner product with its statistic gives that for free.
-        external = {term for density in network.external for term in density.terms}.intersection(network.counted)
-        result, statistics = sweep(network, scope, mode, omit=external), self._statistics(scope)
-        weights = chunk.weights[SAMPLE].data
-        energy = jnp.where(weights > 0, weights * result.energy, 0).sum()
-        for term, total in zip(network.counted, statistics, strict=True):
-            energy -= (term.table(scope).data.astype(np.float64) * total.data).sum() if term in external else 0
-        totals = Totals(statistics, jnp.where(cancels(network, scope), np.nan, energy))
-        return totals, (
-            beliefs and carried(network, scope),
-            self._held(scope),
-            read_seams(scope),
-            ~(exact & result.exact),
-        )
+        network = self.network
+        found = e_step(network, network.scope(params, tables, chunk), beliefs, mode, sweeps if repeated else None)
+        scope, diagnostics = found.scope, found.diagnostics
+        cancelled = cancels(network, scope, diagnostics.inflations)
+        totals = Totals(found.statistics, jnp.where(cancelled, np.nan, found.energy))
+        seams = read_seams(scope, diagnostics.messages)
+        return totals, (beliefs and carried(network, scope), self._held(scope), seams, ~diagnostics.in_range)
 
     def _seed(self, chunk: Batch, seeds: dict[str, Tensor], params: Parameters, tables: Tables) -> Any:
         """Statistics with the seeded latents held, and the other continuous ones fitted to them."""
-        network = self.network
-        scope = network.scope(params, tables, chunk)
-        start(network, scope)
-        for i, block in network.blocks.items():
-            scope.posterior.discrete[i].update({(name,): (seeds[name],) for name in block.discrete if name in seeds})
-        units = [unit for block in network.blocks.values() for unit in block.units]
-        for name in (name for unit in units for name in unit.names if name in seeds):
-            covariance = Tensor(_SEED_VARIANCE * np.eye(network.graph[name].size), ("%0", "%1"))
-            scope.posterior.continuous[name] = {"mean": seeds[name], f"covariance with {name}": covariance}
-        for unit in (unit for unit in units if not seeds.keys() & set(unit.names)):
-            update_unit(network, scope, unit)
-        return self._statistics(scope), self._held(scope)
+        scope = seeded(self.network, self.network.scope(params, tables, chunk), seeds)
+        return list(statistics(self.network, scope).values()), self._held(scope)
 
 
 _kernels = cached(_Kernels)
@@ -109,7 +78,7 @@ _kernels = cached(_Kernels)
 
 @dataclass
 class _Part:
-    """The level of its windows; by stack, what Q carries on, all of Q if the M-step needs it, its last "safe" pass."""
+    """The level of its windows; by stack, what Q carries on, all of Q if the M-step needs it, its last "log" pass."""
 
     level: int = 0
     stacks: dict[int, StackedQ] = field(default_factory=dict)
@@ -154,7 +123,7 @@ class Expectation:
             stack = stacks.stack(i)
             if self.network.iterative and i not in part.stacks:
                 part.stacks[i] = self._begin(stacks, i, params, tables)
-            mode = "safe" if part.safe_until.get(i, 0) > self._passes else "fast"
+            mode = "log" if part.safe_until.get(i, 0) > self._passes else "scaled"
             beliefs = part.stacks[i].beliefs if self.network.iterative else None
             arguments = beliefs, totals, params, tables, self.sweeps
             totals, results[i] = self.kernels.step(stack, *arguments, mode=mode, repeated=self.sweeps > 1)

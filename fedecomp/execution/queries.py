@@ -21,29 +21,20 @@ from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
-from fedecomp.execution.kernels import Kernel, Stack
+from fedecomp.execution.kernels import Kernel, Stack, parameter_jit
 from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, by_sample
 from fedecomp.execution.windows import Windows, read_seams
-from fedecomp.inference.sweeps import converge, start, sweep
+from fedecomp.inference.block import Mode
+from fedecomp.inference.free_energy import free_energy
+from fedecomp.inference.infer import Accuracy, converge, finish
+from fedecomp.inference.sweep import sweep
 from fedecomp.tensors import LOG_ZERO, SAMPLE
 
 Reader = Callable[[Network, Scope], Any]
 Receiver = Callable[[int, np.ndarray, np.ndarray, Any], None]
 # From one array of a reader's result for each window of a sample, and their cores, the sample's own.
 Join = Callable[[Sequence[np.ndarray], Sequence[slice]], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Inference ends after `sweeps`, or when one gains less than `tolerance` for each of the sample's elements.
-
-    With two `starts`, a factorised Q is also sought by annealing; see `converge`.
-    """
-
-    sweeps: int = 200
-    tolerance: float = 1e-8
-    starts: int = 2
 
 
 @dataclass(frozen=True)
@@ -62,11 +53,21 @@ def is_sound(energy: Any) -> Any:
 
 
 @cached
+def _tabulating(network: Network) -> Callable[[Parameters], Tables]:
+    return parameter_jit(network.plan, network.tables)
+
+
+def tabulate(network: Network, params: Parameters) -> Tables:
+    """`network.tables`, compiled."""
+    return _tabulating(network)(params)
+
+
+@cached
 def _converging(network: Network) -> Kernel:
     """Compiled apart from the last sweep, so that all readers share it."""
 
     def run(
-        chunk: Batch, tolerance: Any, params: Parameters, tables: Tables, sweeps: Any, starts: Any, mode: str
+        chunk: Batch, tolerance: Any, params: Parameters, tables: Tables, sweeps: Any, starts: Any, mode: Mode
     ) -> Any:
         beliefs, exact = converge(network, network.scope(params, tables, chunk), mode, sweeps, tolerance, starts)
         return None, (beliefs, ~exact)
@@ -76,17 +77,16 @@ def _converging(network: Network) -> Kernel:
 
 @cached
 def _reading(network: Network, reader: Reader | None) -> Kernel:
-    def run(chunk: Batch, beliefs: Posterior | None, params: Parameters, tables: Tables, mode: str) -> Any:
-        scope = network.scope(params, tables, chunk).fork(beliefs)
-        if beliefs is None:
-            start(network, scope)
+    def run(chunk: Batch, beliefs: Posterior | None, params: Parameters, tables: Tables, mode: Mode) -> Any:
         best = isinstance(reader, MostProbable)
         # Blocks that do not depend on one another need no probabilities before their best states are sought.
-        result = sweep(network, scope, "best" if best and not network.iterative else mode, closing=True)
+        last_mode = "max" if best and not network.iterative else mode
+        scope, by_block, diagnostics = finish(network, network.scope(params, tables, chunk), beliefs, last_mode)
+        energy, cancelled = free_energy(network, scope, by_block), cancels(network, scope, diagnostics.inflations)
+        seams = read_seams(scope, diagnostics.messages)
         if best and network.iterative:
-            sweep(network, scope, "best")
-        cancelled = cancels(network, scope)
-        return None, (cancelled, ~result.exact, read_seams(scope), result.energy, reader and reader(network, scope))
+            scope = sweep(network, scope, "max").scope
+        return None, (cancelled, ~diagnostics.in_range, seams, energy, reader and reader(network, scope))
 
     return Kernel(run, ["mode"])
 
@@ -95,7 +95,7 @@ def _query(
     network: Network, reader: Reader | None, stack: Stack, tolerance: Any, numbers: Any, accuracy: Accuracy
 ) -> Any:
     """The seams, free energies and reader's result. If probabilities leave their range: on logarithms, no seams."""
-    for mode in ("fast", "safe"):
+    for mode in ("scaled", "log"):
         beliefs, strayed = None, False
         if network.iterative:
             limits = accuracy.sweeps, accuracy.starts
@@ -105,7 +105,7 @@ def _query(
             return _query(in_residual_form(network), reader, stack, tolerance, numbers, accuracy)
         if not (np.asarray(inexact).any() or np.asarray(strayed).any()):
             break
-    return seams if mode == "fast" else None, *results
+    return seams if mode == "scaled" else None, *results
 
 
 def summed(rows: Sequence[np.ndarray], _: Sequence[slice]) -> np.ndarray:

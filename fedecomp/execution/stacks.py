@@ -124,10 +124,10 @@ class Stacks:
         }
         for bag in (variable for variable in graph.variables.values() if variable.counts):
             weights[bag.time] = Tensor(block.counts[bag.plates[-1]].astype(dtype, copy=False), plate_dims(bag.plates))
-        window = {} if self.windows is None else self.windows.describe(padded, not bucket.exact)
+        window = None if self.windows is None else self.windows.excerpt(padded, not bucket.exact)
         for plate, length in bucket.lengths.items():
             if window or (plate not in bucket.exact and plate_dim(plate) not in weights):
-                begin, end = window["core"].data if window else (0, self.data.lengths[plate][padded])
+                begin, end = (window.begin.data, window.end.data) if window else (0, self.data.lengths[plate][padded])
                 steps = np.arange(length)[:, None]
                 weights[plate_dim(plate)] = Tensor(
                     ((begin <= steps) & (steps < end)).astype(dtype), plate_dims([plate])

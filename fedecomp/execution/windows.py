@@ -16,8 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.data.stores import ranks
+from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
-from fedecomp.tensors import SAMPLE, Tensor, plate_dim
+from fedecomp.density.state import Excerpt
+from fedecomp.execution.cache import cached
+from fedecomp.graph import is_lagged
+from fedecomp.inference.block import Message
+from fedecomp.tensors import SAMPLE, Tensor, is_plate, plate_dim
 
 # By itemsize, the relative difference between two messages that counts as rounding.
 _TOLERANCE = {8: 1e-12, 4: 1e-5}
@@ -57,13 +62,15 @@ class Windows:
         """Which are not a whole sample."""
         return self.lengths < self.totals
 
-    def describe(self, which: np.ndarray, padded: bool) -> dict[str, Tensor]:
-        """`Batch.window` for some of them."""
-        rows = {"start": self.starts, "total": self.totals} | (
-            {"length": self.lengths.astype(np.int32)} if padded else {}
-        )
-        core = Tensor(self.cores[:, which].astype(np.int32), ("%end", SAMPLE))
-        return {"core": core} | {key: Tensor(row[which], (SAMPLE,)) for key, row in rows.items()}
+    def excerpt(self, which: np.ndarray, padded: bool) -> Excerpt:
+        """`Batch.excerpt` for some of them."""
+
+        def column(row: np.ndarray, dtype: type) -> Tensor:
+            return Tensor(row[which].astype(dtype), (SAMPLE,))
+
+        begin, end = (column(row, np.int32) for row in self.cores)
+        length = column(self.lengths, np.int32) if padded else None
+        return Excerpt(column(self.starts, np.int64), column(self.totals, np.int64), begin, end, length)
 
     def join_up(self, seams: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
         """Whether neighbours agree. Each pair holds some windows, and what `read_seams` found for them."""
@@ -74,20 +81,33 @@ class Windows:
         return bool((np.abs(ours - theirs) <= _TOLERANCE[found.dtype.itemsize] * size).all())
 
 
-def read_seams(scope: Scope) -> Any:
+@cached
+def divisible_plate(network: Network) -> str | None:
+    """The plate to cut windows along, if Q is exact and all variables stand in it and ignore its index."""
+    graph = network.graph
+    if network.iterative or len(graph.plates) != 1 or graph.capacities:
+        return None
+    inside = all(v.plates and not v.counts for v in graph.variables.values() if not v.shared)
+    inputs = {name for factor in graph.factors for link in factor.links for name in link.inputs}
+    chained = any(map(is_lagged, inputs)) and not any(block.point for block in network.blocks)
+    return next(iter(graph.plates)) if inside and chained and not any(map(is_plate, inputs)) else None
+
+
+def read_seams(scope: Scope, messages: Sequence[Message]) -> Any:
     """(windows, 2, 2, numbers): the messages, and the sizes that their errors are judged by, at two steps.
 
     The steps are the one before the core, and the core's last. None if the chunk holds no windows.
     """
-    if not scope.batch.window:
+    excerpt = scope.batch.excerpt
+    if excerpt is None:
         return None
     (time,) = map(plate_dim, scope.graph.plates)
-    count, steps = scope.sizes[SAMPLE], jnp.maximum(scope.batch.window["core"].data - 1, 0)
+    count, steps = scope.sizes[SAMPLE], jnp.maximum(jnp.stack([excerpt.begin.data, excerpt.end.data]) - 1, 0)
 
     def at_seams(tensor: Tensor) -> Any:
         data = tensor.expand(tensor.sizes | {dim: scope.sizes[dim] for dim in (time, SAMPLE)})
         data = data.array([*(dim for dim in data.dims if dim not in (time, SAMPLE)), time, SAMPLE])
         return data[..., steps, np.arange(count)].reshape(-1, 2, count).T.astype(scope.dtype)
 
-    found = [jnp.stack([at_seams(message), at_seams(size)], 1) for message, size in scope.messages]
+    found = [jnp.stack([at_seams(message), at_seams(size)], 1) for message, size in messages]
     return jnp.concatenate([np.zeros((count, 2, 2, 0), scope.dtype), *found], -1)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors import materialised
+from fedecomp.tensors import Array, materialised
 
 # By itemsize: what is added to each transition, the least normaliser, and the greatest backward message. Within
 # these, the paths that the floor adds and those that underflow loses both weigh less than rounding.
@@ -39,16 +39,27 @@ def _push(matrix: Any, vector: Any) -> Any:
     return lax.dot(matrix, vector, precision="highest")
 
 
-def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any, Any, Any]:
+class ForwardBackward(NamedTuple):
+    """The posterior is alpha * beta.
+
+    Attributes:
+        alpha, beta: (S, T, B).
+        total: (T, B), each step's normaliser.
+        in_range: Whether everything stayed in range, so that the result is exact.
+    """
+
+    alpha: Array
+    beta: Array
+    total: Array
+    in_range: Array
+
+
+def scaled(emission: Array, transition: Array, valid: Array | None) -> ForwardBackward:
     """The recursion on scaled probabilities.
 
     Args:
         emission: (S, T, B), at most 1, and 1 in padding.
         valid: (T, B), false in padding.
-
-    Returns:
-        alpha and beta, (S, T, B), whose product is the posterior; each step's normaliser, (T, B); and whether
-        everything stayed in range, so that the result is exact.
     """
     floor, least, greatest = _RANGES[emission.dtype.itemsize]
     transition, (states, steps, batch) = transition + floor, emission.shape
@@ -60,7 +71,7 @@ def scaled(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any,
         alpha, total = _forward(transition, emission, ones)[1]
         beta = _backward(transition, emission, total, valid, ones)[1]
     # Sums, because XLA's min and max may lose a NaN, and with it the value that caused it.
-    return alpha, beta, total, (beta.sum() < greatest) & ((1 / total).sum() < 1 / least)
+    return ForwardBackward(alpha, beta, total, (beta.sum() < greatest) & ((1 / total).sum() < 1 / least))
 
 
 def _at(array: Any, t: Any, axis: int = -2) -> Any:

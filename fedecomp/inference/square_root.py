@@ -20,14 +20,16 @@ from jax import lax
 from fedecomp.density.energy import batch_ones, to_previous_step
 from fedecomp.density.residuals import Affine, Mean, Residual, uncentred
 from fedecomp.density.scope import Scope
+from fedecomp.density.state import Posterior
 from fedecomp.graph import current, is_lagged
-from fedecomp.inference.levels import RIDGE, Level, Levels, chain_means, with_sizes
-from fedecomp.plan import Unit, is_temporal
+from fedecomp.inference.block import Diagnostics, Message, Update
+from fedecomp.inference.levels import RIDGE, Level, Levels, Marginal, chain_means, gaussian_messages
+from fedecomp.plan import BlockPlan, is_temporal
 from fedecomp.tensors import Ones, Operand, Tensor, add, canonical, is_state, multiply, plate_dims, sizes_of
 from fedecomp.tensors.linear import MATRIX, diagonal, dot, joined, placed, scan, transposed
 from fedecomp.tensors.triangular import Rows, eliminate, solve_lower, triangular_root
 
-# Two windows agree on a mean to a share of its deviation, or else to its last few bits.
+# Two excerpts of a sample agree on a mean to a share of its deviation, or else to its last few bits.
 _MEAN_SHARE = 1e-3
 
 
@@ -44,7 +46,7 @@ class Solution(NamedTuple):
     """Q over one level.
 
     Attributes:
-        root: Its rows of a square root of the unit's joint covariance.
+        root: Its rows of a square root of the block's joint covariance.
         previous_root: For a chain, the rows of the step before.
         pivots: The precision of each element given its parents and the elements before it.
     """
@@ -54,6 +56,7 @@ class Solution(NamedTuple):
     root: Tensor
     previous_root: Tensor | None
     pivots: Tensor
+    messages: Sequence[Message]
 
 
 def _stacked(rows: Sequence[Rows]) -> Rows:
@@ -111,13 +114,13 @@ def _chain_roots(conditional: Conditional, time: str) -> tuple[Tensor, Tensor]:
 class LeastSquares(Levels):
     """A level's rows have as columns its parents, and then itself."""
 
-    def __init__(self, scope: Scope, unit: Unit, residuals: Sequence[Residual]) -> None:
-        super().__init__(scope, unit)
+    def __init__(self, scope: Scope, block: BlockPlan, residuals: Sequence[Residual]) -> None:
+        super().__init__(scope, block)
         self.chains = {level for level in self.levels if is_temporal(self.graph, self.names(level))}
         self.forms = [(residual, form) for residual in residuals for form in residual.forms(scope)]
-        self.flat = all(residual.factor.variable.name not in unit.names for residual in residuals)
+        self.flat = all(residual.factor.variable.name not in block.names for residual in residuals)
         # What each chain's later steps say about the step before them, as the square root of a precision.
-        self.messages: dict[Level, Tensor] = {}
+        self.from_later: dict[Level, Tensor] = {}
 
     def _parents(self, level: Level) -> int:
         return self.sizes[level] if level in self.chains else sum(self.sizes[outer] for outer in self.outer(level))
@@ -185,7 +188,7 @@ class LeastSquares(Levels):
             if level in self.chains:
                 time = plate_dims(level)[-2]
                 both = _backward(rows, time, self.scope.sizes[time])
-                self.messages[level] = both.matrix.between("%0", 0, size).between("%1", 0, size)
+                self.from_later[level] = both.matrix.between("%0", 0, size).between("%1", 0, size)
                 triangle = Rows(*(tensor.between("%0", size, 2 * size) for tensor in both))
             else:
                 triangle, rest = eliminate(rows, size)
@@ -215,7 +218,35 @@ class LeastSquares(Levels):
     def origin(self, level: Level) -> Tensor:
         return Tensor(jnp.concatenate([self.scope.origin(name).reshape(-1) for name in self.names(level)]), ("%0",))
 
-    def solve(self) -> dict[Level, Solution]:
+    def solve(self, covariances: bool = True) -> Update:
+        """The beliefs, with what densities in residual form read of them. Without `covariances`, only the means."""
+        solutions, beliefs = self._solutions(), {}
+        for level, found in solutions.items():
+            mean = add([add([found.anchor, self.origin(level).scale(-1)]), found.correction])
+            vectors = {"mean": mean}
+            if not self.block.point:
+                vectors |= {"anchor": found.anchor, "correction": found.correction}
+            marginal = None
+            if covariances and not self.block.point:
+                marginal = self._marginal(level, mean, solutions)
+                vectors["root"] = found.root
+                if found.previous_root is not None:
+                    vectors["previous root"] = found.previous_root
+            for name in self.names(level):
+                beliefs[name] = {} if marginal is None else self.belief(name, marginal)
+                beliefs[name] |= {key: self.cut(tensor, name) for key, tensor in vectors.items()}
+        messages = tuple(message for found in solutions.values() for message in found.messages)
+        return Update(Posterior(beliefs), Diagnostics(messages=messages))
+
+    def _marginal(self, level: Level, mean: Tensor, solutions: dict[Level, Solution]) -> Marginal:
+        """A covariance is the product of two levels' rows of the joint root."""
+        found = solutions[level]
+        levels = (level, *self.outer(level))
+        covariances = {other: dot(found.root, transposed(solutions[other].root)) for other in levels}
+        lagged = None if found.previous_root is None else dot(found.root, transposed(found.previous_root))
+        return Marginal(mean, covariances, lagged, found.pivots)
+
+    def _solutions(self) -> dict[Level, Solution]:
         origins = {level: self.origin(level) for level in self.levels}
         anchors = {level: add([origins[level], mean]) for level, mean in self._means(self._eliminate(origins)).items()}
         conditionals = self._eliminate(anchors)
@@ -224,22 +255,23 @@ class LeastSquares(Levels):
         width, start = sum(self.sizes.values()) + sum(self.sizes[level] for level in self.chains), 0
         found: dict[Level, Solution] = {}
         for level in self.levels:
-            conditional, previous = conditionals[level], None
+            conditional, previous, messages = conditionals[level], None, []
             if level in self.chains:
                 previous, own = _chain_roots(conditional, plate_dims(level)[-2])
                 previous, root = (placed(rows, "%1", start, width) for rows in (previous, own))
-                self._send(level, add([anchors[level], corrections[level]]), own)
+                messages = self._messages(level, add([anchors[level], corrections[level]]), own)
             else:
                 own = conditional.root
                 root = placed(own, "%1", start, width)
                 if conditional.gain is not None:
                     root = add([root, dot(conditional.gain, joined([found[a].root for a in self.outer(level)], "%0"))])
             start += own.sizes["%1"]
-            found[level] = Solution(anchors[level], corrections[level], root, previous, conditional.pivots)
+            found[level] = Solution(anchors[level], corrections[level], root, previous, conditional.pivots, messages)
         return found
 
-    def _send(self, level: Level, mean: Tensor, root: Tensor) -> None:
-        """The messages on which neighbouring windows must agree: each step's marginal, and the later steps' share."""
-        later = self.messages[level].following(plate_dims(level)[-2])
-        self.scope.messages += with_sizes(mean, dot(root, transposed(root)), _MEAN_SHARE)
-        self.scope.messages += with_sizes(mean, dot(transposed(later), later))[1:]
+    def _messages(self, level: Level, mean: Tensor, root: Tensor) -> list[Message]:
+        """What passes along a chain: each step's marginal, and the precision that the later steps give it."""
+        later = self.scope.relation(self.graph[self.names(level)[0]]).send(self.from_later[level])
+        marginal = gaussian_messages(mean, dot(root, transposed(root)), _MEAN_SHARE)
+        _, precision = gaussian_messages(mean, dot(transposed(later), later))
+        return [*marginal, precision]

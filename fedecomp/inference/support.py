@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from fedecomp.density.energy import batch_ones, expected_log_density, operands
 from fedecomp.density.monomials import Density
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
+from fedecomp.density.state import Posterior
 from fedecomp.graph import current
 from fedecomp.tensors import LOG_ZERO, SAMPLE, Tensor, add, contract, lift, plate_dims, safe_log
 
@@ -48,11 +49,11 @@ class _Table(NamedTuple):
     first_choices: Sequence[np.ndarray]
 
 
-def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], Tensor]) -> None:
-    """Move the samples whose even odds in `scope` reach a zero. `evidence` gives a variable's allowed states."""
+def start_in_support(network: Network, scope: Scope) -> Posterior:
+    """The discrete blocks' even odds in `scope`, but one configuration for each sample in which those reach a zero."""
     cut = [term for density in network.external if _may_block(network, density) for term in density.terms]
     if not cut:
-        return
+        return Posterior()
     samples = {SAMPLE: scope.sizes[SAMPLE]}
     outside = expected_log_density(scope, cut).expand(samples).data < _IMPOSSIBLE
     choices = _number_choices(network, scope)
@@ -60,16 +61,17 @@ def start_in_support(network: Network, scope: Scope, evidence: Callable[[str], T
 
     def search() -> Array:
         densities = [density for density in network.touching(choices) if not density.summands]
-        tables = lax.stop_gradient([_tabulate(scope, density, choices, evidence) for density in densities])
+        tables = lax.stop_gradient([_tabulate(scope, density, choices) for density in densities])
         return jax.pure_callback(functools.partial(_search, result.shape[1]), result, tables, outside)
 
     chosen = lax.cond(outside.any(), search, lambda: jnp.zeros(result.shape, bool))
-    for i, block in network.blocks.items():
-        for name in block.discrete:
-            point = Tensor(chosen[:, choices[name].data], (SAMPLE, *choices[name].dims)).astype(scope.dtype)
-            (even,) = scope.posterior.discrete[i][name,]
-            found = point.sum([name]).map(lambda total: total > 0)
-            scope.posterior.discrete[i][name,] = (lift(jnp.where, found, point, even),)
+    discrete: dict[int, dict[tuple[str, ...], tuple[Tensor, ...]]] = {}
+    for name, numbers in choices.items():
+        point = Tensor(chosen[:, numbers.data], (SAMPLE, *numbers.dims)).astype(scope.dtype)
+        found = point.sum([name]).map(lambda total: total > 0)
+        position = scope.plan.position[name]
+        discrete.setdefault(position, {})[name,] = (lift(jnp.where, found, point, scope.joint([name])),)
+    return Posterior(discrete=discrete)
 
 
 def _hidden_states(scope: Scope, density: Density) -> list[str]:
@@ -80,14 +82,14 @@ def _may_block(network: Network, density: Density) -> bool:
     """Whether the density can be zero, and has discrete variables that are independent under Q."""
     states = [current(name) for name in network.graph.states(density.factor.scope) if current(name) in network.hidden]
     blocks = [network.plan.block_of[name] for name in states]
-    independent = len(states) > 1 and (len(set(blocks)) > 1 or blocks[0].alternating)
+    independent = len(states) > 1 and (len(set(blocks)) > 1 or not blocks[0].eliminates)
     return independent and not density.factor.gaussian
 
 
 def _number_choices(network: Network, scope: Scope) -> dict[str, Tensor]:
     """For each hidden discrete variable, the numbers of its choices: (plates..., states)."""
     choices, count = {}, 0
-    for name in (name for block in network.blocks.values() for name in block.discrete):
+    for name in (name for block in network.blocks for name in block.discrete):
         variable = scope.graph[name]
         dims = plate_dims(variable.plates)[:-1]
         shape = (*(scope.sizes[dim] for dim in dims), variable.states)
@@ -96,7 +98,7 @@ def _number_choices(network: Network, scope: Scope) -> dict[str, Tensor]:
     return choices
 
 
-def _tabulate(scope: Scope, density: Density, choices: dict[str, Tensor], evidence: Callable[[str], Tensor]) -> _Table:
+def _tabulate(scope: Scope, density: Density, choices: dict[str, Tensor]) -> _Table:
     factor, states = density.factor, _hidden_states(scope, density)
     variable = factor.variable
     plates = {dim: scope.sizes[dim] for dim in plate_dims(variable.plates)[:-1]}
@@ -107,7 +109,7 @@ def _tabulate(scope: Scope, density: Density, choices: dict[str, Tensor], eviden
     logs = [scope.expect([*operands(scope, term), *common], (*elements, *states), states) for term in density.terms]
     first_choices = []
     for name in states:
-        logs.append(scope.step(name, evidence(current(name))).rename({current(name): name}).map(safe_log))
+        logs.append(scope.step(name, scope.evidence(current(name))).rename({current(name): name}).map(safe_log))
         first = scope.step(name, choices[current(name)].at(current(name), 0))
         first_choices.append(first.expand(plates).data.ravel())
     # The host gets float32, which needs no setting of JAX's in the thread that calls it.

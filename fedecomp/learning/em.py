@@ -20,7 +20,8 @@ from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.kernels import parameter_jit
 from fedecomp.execution.passes import Expectation, Totals
-from fedecomp.execution.queries import Accuracy, is_sound, run_query
+from fedecomp.execution.queries import is_sound, run_query, tabulate
+from fedecomp.inference.infer import Accuracy
 from fedecomp.learning.initialise import scales as typical
 from fedecomp.learning.initialise.starts import find_start
 from fedecomp.learning.m_step.maximisation import Maximised, maximiser_for
@@ -140,7 +141,7 @@ class Trainer:
             params, tables = self.start(given, np.random.default_rng([progress.seed, progress.start]))
             run = Run(params)
         else:
-            run, tables = progress.run, self.network.tabulate(progress.run.params)
+            run, tables = progress.run, tabulate(self.network, progress.run.params)
             expectation.restore(progress.beliefs)
         coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
         for _ in range(_WARM_UP if coupled and not run.history else 1):
@@ -171,7 +172,7 @@ class Trainer:
         """The objective of these parameters, after an E-step from these beliefs."""
         expectation = Expectation(self.corpus, self.options.sweeps)
         expectation.restore(beliefs)
-        totals = expectation.run(run.params, self.network.tabulate(run.params))
+        totals = expectation.run(run.params, tabulate(self.network, run.params))
         return float(totals.energy) + self.maximiser.own_energy(run.params, run.posteriors, self.smoothing)
 
     def _bar(self, done: int) -> Any:

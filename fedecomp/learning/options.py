@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedecomp.execution.queries import Accuracy
+from fedecomp.inference.infer import Accuracy
 
 _OF_A_STEP = ("fixed", "sample_weight", "smoothing", "sweeps", "distributed")
 _OF_RESULTS = ("dtype", "infer_sweeps", "infer_tol")

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.passes import Expectation
+from fedecomp.execution.queries import tabulate
 from fedecomp.learning.em import Run, Trainer
 from fedecomp.learning.m_step.priors import Smoothing
 
@@ -21,7 +22,7 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
         )
     corpus, iteration = trainer.corpus, len(run.history) + 1
     expectation = Expectation(corpus, trainer.options.sweeps)
-    totals = trainer.expect(expectation, run.params, trainer.network.tabulate(run.params), iteration)
+    totals = trainer.expect(expectation, run.params, tabulate(trainer.network, run.params), iteration)
     seen, new = run.extent[0], corpus.extent[0]
     if seen and [t.sizes for t in run.statistics] != [t.sizes for t in totals.statistics]:
         raise DataError(

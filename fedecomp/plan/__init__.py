@@ -1,21 +1,26 @@
 """What to compute: Q's blocks, the update that each variable gets, and the order and cost of elimination."""
 
-from fedecomp.plan.blocks import Block, Unit, is_temporal
+from fedecomp.plan.blocks import Belief, BlockPlan, Form, Request, node_dim
 from fedecomp.plan.conjugacy import products_of, spread_of, statistic_through
-from fedecomp.plan.elimination import Step, settle_lag
+from fedecomp.plan.elimination import Step, eliminate, settle_lag
 from fedecomp.plan.explain import Explanation, explain
+from fedecomp.plan.neighbours import is_temporal
 from fedecomp.plan.planning import Plan, Rule, make_plan
 
 __all__ = [
-    "Block",
+    "Belief",
+    "BlockPlan",
     "Explanation",
+    "Form",
     "Plan",
+    "Request",
     "Rule",
     "Step",
-    "Unit",
+    "eliminate",
     "explain",
     "is_temporal",
     "make_plan",
+    "node_dim",
     "products_of",
     "settle_lag",
     "spread_of",

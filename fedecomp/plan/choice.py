@@ -9,8 +9,8 @@ from fedecomp import language
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.graph import Graph, current, is_lagged
 from fedecomp.language import MeanField
-from fedecomp.plan.blocks import Block, components, exact_block, factors_of, is_temporal, own_block
-from fedecomp.plan.conjugacy import Conjugacy
+from fedecomp.plan.blocks import BlockPlan, Request
+from fedecomp.plan.neighbours import components, factors_of, is_temporal
 
 # The automatic Q joins latents while their tables stay under this many cells for each element.
 _CHEAP = 2**15
@@ -27,19 +27,20 @@ def hidden_names(graph: Graph) -> list[str]:
     ]
 
 
-def _exact_or_none(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> Block | None:
+def _exact_or_none(request: Request, names: Sequence[str]) -> BlockPlan | None:
     try:
-        return exact_block(graph, conjugacy, names)
+        return request.block(names, "joint")
     except (DeclarationError, LimitError):
         return None
 
 
-def _join_greedily(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> list[tuple[str, ...]]:
+def _join_greedily(request: Request, names: Sequence[str]) -> list[tuple[str, ...]]:
     """Start from one exact factor for each variable, and join neighbours while that stays cheap."""
-    alone = {name: block.cost for name in names if (block := _exact_or_none(graph, conjugacy, [name]))}
+    graph = request.graph
+    alone = {name: block.cost for name in names if (block := _exact_or_none(request, [name]))}
 
     def cheap(group: Sequence[str]) -> bool:
-        block = _exact_or_none(graph, conjugacy, group)
+        block = _exact_or_none(request, group)
         return block is not None and block.cost <= max(_CHEAP, 4 * sum(alone[name] for name in group))
 
     if cheap(list(alone)):
@@ -56,10 +57,11 @@ def _join_greedily(graph: Graph, conjugacy: Conjugacy, names: Sequence[str]) -> 
     return list(dict.fromkeys(groups.values()))
 
 
-def automatic_q(graph: Graph, conjugacy: Conjugacy) -> MeanField:
+def automatic_q(request: Request) -> MeanField:
     """The most exact Q that is cheap."""
+    graph = request.graph
     latents = [name for name in hidden_names(graph) if graph[name].role != "param"]
-    groups = [group for part in components(graph, latents) for group in _join_greedily(graph, conjugacy, part)]
+    groups = [group for part in components(graph, latents) for group in _join_greedily(request, part)]
     kinds = [language.chain if is_temporal(graph, group) else language.joint for group in groups]
     return language.mean_field(*(kind(*group) for kind, group in zip(kinds, groups, strict=True)))
 
@@ -88,39 +90,41 @@ def _expand(graph: Graph, block: language.Block, taken: set[str]) -> list[str]:
     return names
 
 
-def _exact_blocks(graph: Graph, conjugacy: Conjugacy, block: language.Block, names: Sequence[str]) -> list[Block]:
+def _exact_blocks(request: Request, block: language.Block, names: Sequence[str]) -> list[BlockPlan]:
+    graph = request.graph
     if block.kind == "chain" and not any(f.step or any(map(is_lagged, f.parents)) for f in factors_of(graph, names)):
         raise DeclarationError(f"Q's block {block} has no chain. Declare one with then=, or use fd.joint.")
     try:
-        return [exact_block(graph, conjugacy, group) for group in components(graph, names)]
+        return [request.block(group, "joint") for group in components(graph, names)]
     except (DeclarationError, LimitError) as error:
-        chains = [language.chain(n) for n in names if is_temporal(graph, [n]) and _exact_or_none(graph, conjugacy, [n])]
-        shown = ", ".join(f"fd.{chain}" for chain in chains[:4]) + ", ..." * (len(chains) > 4)
+        chains = [language.chain(n) for n in names if is_temporal(graph, [n]) and _exact_or_none(request, [n])]
+        shown = ", ".join(f"fd.{chain}" for chain in chains[:4]) + (", ..." if len(chains) > 4 else "")
         raise type(error)(
             f"Q's block {block} cannot be built. {error} Use q=fd.mean_field({shown}), or leave q out to get the "
             "most exact Q that is cheap."
         ) from None
 
 
-def resolve_q(graph: Graph, conjugacy: Conjugacy, q: MeanField) -> tuple[list[Block], set[str]]:
+def resolve_q(request: Request, q: MeanField) -> tuple[list[BlockPlan], set[str]]:
     """Q's blocks over each sample's variables, and the parameters that get a posterior."""
-    taken: set[str] = set()
-    named = [(block, _expand(graph, block, taken)) for block in q.blocks]
-    points, posteriors = (
-        {n for block, names in named if block.kind == kind for n in names} for kind in ("point", "posterior")
-    )
-    blocks = [
-        b
-        for block, names in named
-        if block.kind in ("joint", "chain")
-        for b in _exact_blocks(graph, conjugacy, block, names)
-    ]
+    graph, taken = request.graph, set[str]()
+    named = [(declared, _expand(graph, declared, taken)) for declared in q.blocks]
+    blocks, points, posteriors = [], set(), set()
+    for declared, names in named:
+        if declared.kind == "point":
+            points.update(names)
+        elif declared.kind == "posterior":
+            posteriors.update(names)
+        elif declared.kind in ("joint", "chain"):
+            blocks += _exact_blocks(request, declared, names)
+        else:
+            blocks.append(request.block(names, declared.kind))
     for name in posteriors:
         if graph[name].per_sample and all(factor.variable.name != name for factor in graph.touching[name]):
             raise DeclarationError(f"A posterior over the per-sample {name!r} needs a prior. Give it prior=.")
-    joined = {name for block in blocks for name in block.names}
+    covered = {name for block in blocks for name in block.names}
     for name in hidden_names(graph):
-        if name not in joined:
+        if name not in covered:
             point = name in points or (graph[name].per_sample and name not in posteriors)
-            blocks.append(own_block(graph, conjugacy, name, point))
+            blocks.append(request.block([name], "point" if point else "own"))
     return blocks, posteriors

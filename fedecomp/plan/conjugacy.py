@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from numpyro.distributions import constraints
-
-from fedecomp.families import LOG, VALUE, Conjugate, Statistic, find_conjugate, log_determinant, power, precision_matrix
+from fedecomp.families import (
+    LOG,
+    VALUE,
+    Conjugate,
+    Statistic,
+    find_conjugate,
+    log_determinant,
+    power,
+    precision_matrix,
+    support_of,
+)
 from fedecomp.families.builtin import SPREADS
 from fedecomp.families.family import Product
 from fedecomp.graph import Factor, Graph, Link, Variable, current, form_of, interacts, lagged, selection
@@ -91,7 +99,7 @@ def _steps_in(link: Link, name: str) -> list[str]:
 
 def _is_gaussian(graph: Graph, variable: Variable) -> bool:
     """Whether E[log P] is quadratic in the variable."""
-    if variable.support is not constraints.real or (variable.mask is not None and not variable.shared):
+    if not support_of(variable.support).is_real or (variable.mask is not None and not variable.shared):
         return False
     for factor in graph.touching[variable.name]:
         if not factor.gaussian or _steps_in(spread_of(factor)[0], variable.name):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedecomp.graph import current, is_lagged, lagged
-from fedecomp.plan.blocks import Block, is_temporal
+from fedecomp.plan.blocks import BlockPlan
 from fedecomp.plan.planning import Plan
 
 
@@ -35,24 +35,17 @@ class Explanation(str):
 
 
 def _update(plan: Plan, name: str) -> str:
-    graph, method = plan.graph, plan.method(name)
-    block, unit, rule = plan.block_of.get(name), plan.unit_of.get(name), plan.rule_of.get(name)
-    if block is not None and unit is None:
-        chained = any(step.chain and name in step.names for step in block.steps)
-        text = "Viterbi" if chained and block.point else "forward-backward" if chained else "enumeration"
-        return text + ", odd and even steps in turn" * block.alternating + " where missing" * graph[name].is_data
-    if method == "gradient":
-        return "Optax L-BFGS steps" if rule else "gradient steps for each sample"
-    if method == "quadrature":
-        return "Gaussian factor, quadrature"
-    if not method:
+    if block := plan.continuous.get(name) or plan.block_of.get(name):
+        text = block.describe(plan.graph, name)
+        return f"{text} where missing" if plan.graph[name].is_data else text
+    if (rule := plan.rule_of.get(name)) is None:
         return ""
-    estimate = "posterior" if (rule.posterior if rule else plan.has_entropy(name)) else "mode"
-    if method == "conjugate":
+    if rule.method == "gradient":
+        return "Optax L-BFGS steps"
+    estimate = "posterior" if rule.posterior else "mode"
+    if rule.method == "conjugate":
         return f"closed form, {plan.conjugates[name].name} {estimate}"
-    return (
-        f"closed form, {'Kalman smoother' if unit and is_temporal(graph, unit.names) else 'linear solve'}, {estimate}"
-    )
+    return f"closed form, linear solve, {estimate}"
 
 
 def _node(plan: Plan, name: str) -> Node:
@@ -72,15 +65,15 @@ def _node(plan: Plan, name: str) -> Node:
     )
 
 
-def _block(plan: Plan, block: Block) -> str:
-    def conditional(names: Sequence[str], given: Sequence[str]) -> str:
-        return f"q({', '.join(names)}{' | ' * bool(given)}{', '.join(given)})"
+def _conditional(names: Sequence[str], given: Sequence[str]) -> str:
+    condition = f" | {', '.join(given)}" if given else ""
+    return f"q({', '.join(names)}{condition})"
 
-    parts = [conditional([name], step.conditions(name)) for step in reversed(block.steps) for name in step.names]
-    parts += [conditional(unit.names, unit.given) for unit in block.units]
-    cost = block.cost + sum(
-        sum(plan.graph[n].size for n in u.names) ** (2 if u.method == "gaussian" else 1) for u in block.units
-    )
+
+def _block(plan: Plan, block: BlockPlan) -> str:
+    parts = [_conditional([name], step.conditions(name)) for step in reversed(block.steps) for name in step.names]
+    parts += [_conditional(inner.names, inner.given) for inner in block.continuous]
+    cost = block.cost + sum(inner.cells(plan.graph) for inner in block.continuous)
     return f"  {' '.join(parts)}, cost {cost:,}"
 
 
@@ -89,13 +82,16 @@ def explain(plan: Plan) -> Explanation:
     nodes = tuple(_node(plan, name) for name in graph.declared)
     rows = [("variable", "role", "shape", "plates", "factor", "update", "cost")]
     for node in nodes:
-        variable = graph.declared[node.name]
-        role = node.role + ", per sample" * variable.per_sample + f", {variable.states} states" * bool(variable.states)
+        variable, role = graph.declared[node.name], node.role
+        if variable.per_sample:
+            role += ", per sample"
+        if variable.states:
+            role += f", {variable.states} states"
         factor = node.distribution and f"{node.distribution}({', '.join(node.parents)})"
         rows.append((node.name, role, str(node.shape), " ".join(node.plates), factor, node.update, f"{node.cost:,}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [graph.name, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    lines.append(f"Q = {plan.q}" + " (chosen automatically)" * plan.automatic)
+    lines.append(f"Q = {plan.q} (chosen automatically)" if plan.automatic else f"Q = {plan.q}")
     lines += [_block(plan, block) for block in plan.blocks]
     lines.append("Blocks are updated in this order, and each conditional is one entropy term.")
     lines.append("A cost counts table cells for each element of the plates.")

@@ -10,11 +10,12 @@ from functools import cached_property
 
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.families import NORMAL, Conjugate
-from fedecomp.graph import Factor, Graph, current
+from fedecomp.graph import Factor, Graph, current, is_additive, is_lagged
 from fedecomp.language import MeanField, mean_field
-from fedecomp.plan.blocks import Block, Unit, components, few, summands
+from fedecomp.plan.blocks import BlockPlan, Form, Request
 from fedecomp.plan.choice import automatic_q, resolve_q
 from fedecomp.plan.conjugacy import Conjugacy, is_local, multiplied, regressors, spread_of
+from fedecomp.plan.neighbours import components, few
 from fedecomp.tensors import is_plate
 
 MAX_FACTOR = 2**27
@@ -38,7 +39,7 @@ class Plan:
     Attributes:
         blocks: Q's blocks, in the order of a sweep.
         rules: The M-step's updates, in order.
-        conjugates: The posterior family of each variable, local or shared, whose method is "conjugate".
+        conjugates: The posterior family of each variable, local or shared, that has a conjugate update.
         guarded: Parameters of a prior that maximum likelihood would collapse.
         additive: The factors that have `summands`.
     """
@@ -46,31 +47,45 @@ class Plan:
     graph: Graph
     q: MeanField
     automatic: bool
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockPlan, ...]
     rules: tuple[Rule, ...]
     conjugates: Mapping[str, Conjugate]
     guarded: frozenset[str]
     additive: Mapping[Factor, tuple[str, ...]]
 
     @cached_property
-    def block_of(self) -> dict[str, Block]:
+    def block_of(self) -> dict[str, BlockPlan]:
         return {name: block for block in self.blocks for name in block.names}
 
     @cached_property
-    def unit_of(self) -> dict[str, Unit]:
-        return {name: unit for block in self.blocks for unit in block.units for name in unit.names}
+    def position(self) -> dict[str, int]:
+        """By hidden variable, the position of its block among `blocks`."""
+        return {name: i for i, block in enumerate(self.blocks) for name in block.names}
+
+    @cached_property
+    def continuous(self) -> dict[str, BlockPlan]:
+        """By hidden continuous variable, the innermost block that holds it."""
+        return {name: inner for block in self.blocks for inner in block.continuous for name in inner.names}
 
     @cached_property
     def rule_of(self) -> dict[str, Rule]:
         return {name: rule for rule in self.rules for name in rule.names}
 
-    def method(self, name: str) -> str:
-        """The update of a continuous variable; "" for data and discrete variables."""
-        found = self.unit_of.get(current(name)) or self.rule_of.get(name)
-        return found.method if found else ""
+    def is_conjugate(self, name: str) -> bool:
+        """Whether the densities read this variable, local or shared, through its moments."""
+        return current(name) in self.conjugates
+
+    def is_gaussian(self, name: str) -> bool:
+        """Whether the densities read this local variable through its mean and covariances."""
+        block = self.continuous.get(current(name))
+        return block is not None and block.form is Form.GAUSSIAN
+
+    def is_regression(self, name: str) -> bool:
+        """Whether this shared parameter is learned by a linear solve."""
+        return name in self.rule_of and self.rule_of[name].method == "regression"
 
     def has_entropy(self, name: str) -> bool:
-        return name in self.block_of and not (self.unit_of.get(name) or self.block_of[name]).point
+        return name in self.block_of and not (self.continuous.get(name) or self.block_of[name]).point
 
     def is_local(self, name: str) -> bool:
         return is_local(self.graph, name)
@@ -78,9 +93,9 @@ class Plan:
     def regressors(self, factor: Factor) -> tuple[str, ...]:
         """The local variables that a Gaussian factor's mean is affine in, the jointly Gaussian ones for certain."""
         loc = factor.arguments["loc"]
-        gaussian = [name for name in loc.inputs if not is_plate(name) and self.method(name) == "gaussian"]
+        gaussian = [name for name in loc.inputs if self.is_gaussian(name)]
         found = regressors(self.graph, loc, self.graph.ordered(gaussian))
-        return tuple(name for name in found if self.method(name) != "conjugate")
+        return tuple(name for name in found if not self.is_conjugate(name))
 
     def summands(self, factor: Factor) -> tuple[str, ...]:
         """The latents of a Gaussian factor whose mean is a sum of selections by variables of different blocks."""
@@ -105,21 +120,24 @@ class Plan:
             )
 
 
-def make_plan(graph: Graph, q: MeanField | None) -> Plan:
-    plan = _unchecked_plan(graph, q)
+def make_plan(graph: Graph, q: MeanField | None, kinds: Sequence[type[BlockPlan]]) -> Plan:
+    """The plan for a declared Q, or for the automatic one, with blocks of these `kinds`."""
+    request = Request(graph, Conjugacy.of(graph), kinds)
+    plan = _unchecked_plan(request, q)
     for factor in graph.factors:
         if (cells := plan.cells(factor)) > MAX_FACTOR:
             raise LimitError(
                 f"The factor {factor.name!r} needs a table of {cells:,} cells over {few(graph.states(factor.scope))}; "
-                f"the limit is {MAX_FACTOR:,}. {_advice(graph, factor)}"
+                f"the limit is {MAX_FACTOR:,}. {_advice(request, factor)}"
             )
     return plan
 
 
-def _advice(graph: Graph, factor: Factor) -> str:
+def _advice(request: Request, factor: Factor) -> str:
     """How to make a factor's table smaller. Another Q is advised only if it is known to do that."""
+    graph = request.graph
     with suppress(DeclarationError, LimitError):
-        if _unchecked_plan(graph, mean_field()).cells(factor) <= MAX_FACTOR:
+        if _unchecked_plan(request, mean_field()).cells(factor) <= MAX_FACTOR:
             return "Its mean is a sum of selections, so q=fd.mean_field() needs no such table."
     copied = [graph[name].source for name in graph.states(factor.parents) if graph[name].copy]
     if copied:
@@ -130,23 +148,42 @@ def _advice(graph: Graph, factor: Factor) -> str:
     return "Give it fewer discrete parents, fewer states or fewer elements; no Q makes this table smaller."
 
 
-def _unchecked_plan(graph: Graph, q: MeanField | None) -> Plan:
-    conjugacy = Conjugacy.of(graph)
-    chosen = automatic_q(graph, conjugacy) if q is None else q
-    blocks, posteriors = resolve_q(graph, conjugacy, chosen)
-    additive = {factor: names for factor in graph.factors if (names := summands(graph, factor, blocks, posteriors))}
+def _unchecked_plan(request: Request, q: MeanField | None) -> Plan:
+    graph, conjugacy = request.graph, request.conjugacy
+    chosen = automatic_q(request) if q is None else q
+    blocks, posteriors = resolve_q(request, chosen)
+    additive = {factor: names for factor in graph.factors if (names := _summands(graph, factor, blocks, posteriors))}
     # An additive density is a regression on indicators, also where its mean is one plain selection, as in mean[z].
     regressed = {name for factor in additive for name in factor.arguments["loc"].inputs}
     conjugacy = replace(conjugacy, elementwise=conjugacy.elementwise - regressed)
-    units = [unit for block in blocks for unit in block.units]
-    guarded = _guarded(graph, units)
+    continuous = [inner for block in blocks for inner in block.continuous]
+    guarded = _guarded(graph, continuous)
     rules = _rules(graph, conjugacy, posteriors, guarded)
-    updates: list[Unit | Rule] = [*units, *rules]
-    conjugates = {u.names[0]: conjugacy.conjugates.get(u.names[0], NORMAL) for u in updates if u.method == "conjugate"}
+    conjugates = {block.names[0]: block.family for block in continuous if block.family is not None}
+    for rule in rules:
+        if rule.method == "conjugate":
+            conjugates[rule.names[0]] = conjugacy.conjugates.get(rule.names[0], NORMAL)
     return Plan(graph, chosen, q is None, _in_sweep_order(graph, blocks), rules, conjugates, guarded, additive)
 
 
-def _in_sweep_order(graph: Graph, blocks: Sequence[Block]) -> tuple[Block, ...]:
+def _summands(
+    graph: Graph, factor: Factor, blocks: Sequence[BlockPlan], posteriors: Collection[str]
+) -> tuple[str, ...]:
+    """The latents of an observed Gaussian, if its mean is a sum of selections that are independent under Q."""
+    if not factor.gaussian or factor.variable.role != "observed":
+        return ()
+    loc, spread = factor.arguments["loc"], spread_of(factor)[0]
+    names = graph.states(loc.inputs)
+    if len(names) < 2 or any(graph[name].role != "latent" or is_lagged(name) for name in names):
+        return ()
+    if any(len(set(block.discrete).intersection(names)) > 1 for block in blocks):
+        return ()
+    if graph.states(spread.inputs) or any(is_local(graph, name) for name in loc.inputs | spread.inputs):
+        return ()
+    return names if loc.inputs.isdisjoint(posteriors) and is_additive(loc, names) else ()
+
+
+def _in_sweep_order(graph: Graph, blocks: Sequence[BlockPlan]) -> tuple[BlockPlan, ...]:
     """In the order of declaration, but the largest discrete block first: the first block's Q is never stored."""
     rank = {name: i for i, name in enumerate(graph.variables)}
     ordered = sorted(blocks, key=lambda block: min(rank[name] for name in block.names))
@@ -159,9 +196,9 @@ def _shared_parents(graph: Graph, factor: Factor) -> set[str]:
     return {name for name in factor.parents if graph[name].shared}
 
 
-def _guarded(graph: Graph, units: Sequence[Unit]) -> frozenset[str]:
+def _guarded(graph: Graph, continuous: Sequence[BlockPlan]) -> frozenset[str]:
     """The parameters of the prior over a point estimate, or over a latent that alone sets a Gaussian's spread."""
-    exposed = {name for unit in units if unit.point for name in unit.names}
+    exposed = {name for block in continuous if block.point for name in block.names}
     for spread in (spread_of(factor)[0] for factor in graph.factors if factor.gaussian):
         names = [name for name in spread.inputs if not is_plate(name)]
         if not any(graph[name].shared for name in names):

@@ -120,19 +120,6 @@ class Tensor:
     def between(self, dim: str, start: int, end: int) -> Tensor:
         return Tensor(lax.slice_in_dim(self.data, start, end, axis=self.dims.index(dim)), self.dims)
 
-    def previous(self, dim: str) -> Tensor:
-        """Element t holds element t - 1. The first keeps its own value, which is valid and gets no weight."""
-        if dim not in self.dims:
-            return self
-        axis = self.dims.index(dim)
-        parts = [lax.slice_in_dim(self.data, 0, end, axis=axis) for end in (1, -1)]
-        return Tensor(lax.concatenate(parts, axis), self.dims)
-
-    def following(self, dim: str) -> Tensor:
-        """Element t holds element t + 1, and the last is zero."""
-        padding = [(-1, 1, 0) if d == dim else (0, 0, 0) for d in self.dims]
-        return Tensor(lax.pad(self.data, self.data.dtype.type(0), padding), self.dims)
-
 
 def either(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Compute by `fast` and differentiate by `plain`, its equal: the gradient of a slice is a costly pad."""

@@ -68,8 +68,8 @@ def pooling(scope: Scope, axes: Iterable[Axis], sizes: Mapping[str, int]) -> lis
     for axis in (axis for axis in axes if axis.pooled):
         size, mask = (scope.sizes if is_plate(axis.dim) else sizes)[axis.dim], scope.batch.weights.get(axis.dim)
         start, length = Tensor(np.int64(0)), Tensor(np.int64(size))
-        if mask is not None and scope.batch.window:
-            start, length = scope.batch.window["start"], scope.batch.window["total"]
+        if mask is not None and scope.batch.excerpt is not None:
+            start, length = scope.batch.excerpt.start, scope.batch.excerpt.total
         elif mask is not None:
             length = mask.astype(np.int64).sum([axis.dim])
         positions = add([Tensor(np.arange(size), (axis.dim,)), start]).scale(axis.size)

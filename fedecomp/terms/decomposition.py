@@ -11,11 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density.energy import Potential, expected_log_density, expected_log_q
+from fedecomp.density.energy import Potential
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.graph import is_lagged
-from fedecomp.inference.discrete import log_of
+from fedecomp.inference.free_energy import cross_entropy_term, entropy_term
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
 from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
 from fedecomp.terms.columns import Column
@@ -73,10 +73,12 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
     known = scope.constants.get(density, ())
     if len(density.terms) > 1 and _can_reuse(scope, known, split):
         weights = scope.outside(factor.variable.plates, ())
-        return add(scope.expect([log, *weights, *runs], keep) for log in add_nested(map(log_of, known))).scale(-1)
+        return add(
+            scope.expect([log, *weights, *runs], keep) for log in add_nested(potential.as_log() for potential in known)
+        ).scale(-1)
     if density.summands and any(map(is_state, keep)):
         density = network.density(factor)
-    return expected_log_density(scope, density.terms, keep, extra=runs).scale(-1)
+    return cross_entropy_term(scope, density.terms, keep, runs)
 
 
 def _entropy(scope: Scope, split: Split, keep: Sequence[str], runs: Sequence[Operand]) -> Tensor:
@@ -85,10 +87,10 @@ def _entropy(scope: Scope, split: Split, keep: Sequence[str], runs: Sequence[Ope
         return Tensor(jnp.zeros((), scope.dtype))
     past = {axis.dim: axis.size for axis in split.axes if is_lagged(axis.dim)}
     if step or not past:
-        return expected_log_q(scope, variable, step, keep, runs)
+        return entropy_term(scope, variable, step, keep, runs)
     # Q is a chain, though the variable has no `then=`. Its first step is shared evenly among the states before it.
-    first = expected_log_q(scope, variable, "first", [dim for dim in keep if dim not in past], runs)
-    return add([first.scale(1 / math.prod(past.values())), expected_log_q(scope, variable, "rest", keep, runs)])
+    first = entropy_term(scope, variable, "first", [dim for dim in keep if dim not in past], runs)
+    return add([first.scale(1 / math.prod(past.values())), entropy_term(scope, variable, "rest", keep, runs)])
 
 
 def _can_reuse(scope: Scope, potentials: Sequence[Potential], split: Split) -> bool:

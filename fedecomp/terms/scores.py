@@ -118,7 +118,9 @@ def _score(network: Network, scope: Scope, variable: Variable, axes: Sequence[Ax
                 else tensor
             )
 
-        batch, posterior = jax.tree.map(one, (scope.batch, scope.posterior), is_leaf=lambda x: isinstance(x, Tensor))
+        batch, posterior = jax.tree.map(
+            one, (scope.batch, scope.posterior.marginals()), is_leaf=lambda x: isinstance(x, Tensor)
+        )
         batch = replace(batch, shape=tuple((dim, 1 if dim == SAMPLE else n) for dim, n in batch.shape))
 
         def energy(step: Any) -> Any:

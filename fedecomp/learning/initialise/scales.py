@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
-from fedecomp.density.nodes import unconstrained_shape
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
+from fedecomp.families import support_of
 from fedecomp.graph import Factor, Form, Graph, Link, Variable, current, form_of, interacts, selection
 from fedecomp.plan import Plan
 from fedecomp.tensors import Tensor, is_plate
@@ -40,7 +40,7 @@ def neutral(variable: Variable) -> Any:
         return np.ones(shape)
     if support is constraints.positive_definite or support is constraints.lower_cholesky:
         return np.broadcast_to(np.eye(shape[-1]), shape)
-    return biject_to(support)(np.zeros(unconstrained_shape(variable)))
+    return biject_to(support)(np.zeros(support_of(variable.support).unconstrained_shape(variable.shape)))
 
 
 def neutral_values(graph: Graph) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -146,7 +146,7 @@ def _wants_seed(plan: Plan, name: str, given: Collection[str]) -> bool:
         for factor in children
     ):
         return False
-    if plan.method(name) != "gaussian":
+    if not plan.is_gaussian(name):
         return graph[name].states > 1 and graph[name].role == "latent"
     locs = [factor.arguments["loc"] for factor in children]
     return any(not is_plate(n) and graph[n].shared and interacts(loc, name, n) for loc in locs for n in loc.inputs)

@@ -15,7 +15,7 @@ from fedecomp.execution.layout import Layout
 from fedecomp.execution.passes import Expectation
 from fedecomp.execution.processes import Team
 from fedecomp.execution.stacks import Stacks
-from fedecomp.execution.windows import Windows
+from fedecomp.execution.windows import Windows, divisible_plate
 from fedecomp.graph import Variable, interacts
 from fedecomp.learning.initialise.seeds import make_seeds
 from fedecomp.learning.m_step.maximisation import Maximiser
@@ -35,7 +35,7 @@ def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
     elements = max(_ELEMENTS, *(v.size for v in corpus.network.graph.variables.values()))
     count = min(max(int(elements / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1), corpus.count)
     parts = corpus.pick(np.sort(rng.choice(corpus.count, count, replace=False)))
-    plate = corpus.network.divisible
+    plate = divisible_plate(corpus.network)
     if plate and any(part.data.lengths[plate][part.samples].max() > _EXCERPT for part in parts):
         parts = _excerpts(parts, plate, _EXCERPTS_PER_STATE * states, rng)
     return Corpus.in_memory(parts, Team())
@@ -67,7 +67,7 @@ def _multiplies_data(plan: Plan, name: str) -> bool:
 def _noisy(plan: Plan, variable: Variable, typical: Any, unit: Any, rng: np.random.Generator) -> np.ndarray:
     """A regression's slopes on data start at zero: the data may lie far from zero, and determines them at once."""
     value = np.asarray(typical, np.float64)
-    solved = plan.method(variable.name) == "regression" and _multiplies_data(plan, variable.name)
+    solved = plan.is_regression(variable.name) and _multiplies_data(plan, variable.name)
     if variable.support is constraints.real and not solved:
         value = value + _REAL_NOISE * np.asarray(unit) * rng.standard_normal(variable.shape)
     return value if variable.mask is None else value * variable.mask

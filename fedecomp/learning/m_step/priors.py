@@ -62,7 +62,7 @@ def _conjugate(scope: Scope, variable: Variable, conjugate: Conjugate, smoothing
 def _wide_normal(scope: Scope, name: str) -> Any:
     """A posterior needs a proper prior: Normal, and wide beside the data's spread and the offset that it may carry."""
     params = scope.params
-    if scope.plan.method(name) == "conjugate":
+    if scope.plan.is_conjugate(name):
         mean, variance = (scope.moment(name, statistic).data for statistic in NORMAL.statistics)
     else:
         mean, variance = params.values[name], (params.deviations[name] ** 2).sum(-1)

@@ -1,0 +1,1 @@
+"""The kinds of block of Q, one to a file. `inference/kinds.py` registers them."""
