@@ -175,7 +175,7 @@ def _unrolled(graph, conditionals, lengths):
 def chosen_q(fitted, X):
     """The declared Q, or the automatic one."""
     with engine_settings():
-        return fitted.bound(X).schema.plan.q
+        return fitted.state(X).schema.plan.q
 
 
 def free_energy_beside_terms(fitted, X, granularity):
@@ -186,9 +186,9 @@ def free_energy_beside_terms(fitted, X, granularity):
         energies[samples] = found
 
     with engine_settings():
-        bound = fitted.bound(X)
-        reader = features_for(bound.schema.plan, "state" if granularity == "factor" else granularity, (), {})[0]
-        ask([bound], bound.schema.encode(X), reader, receive, extra=reader.width)
+        state = fitted.state(X)
+        reader = features_for(state.schema.plan, "state" if granularity == "factor" else granularity, (), {})[0]
+        ask([state], state.schema.encode(X), reader, receive, extra=reader.width)
     return energies
 
 
@@ -196,8 +196,8 @@ def read(fitted, X, granularity="state"):
     """A `Reading` for each sample."""
     readings = {}
     with engine_settings():
-        bound = fitted.bound(X)
-        graph, data = bound.schema.plan.graph, bound.schema.encode(X)
+        state = fitted.state(X)
+        graph, data = state.schema.plan.graph, state.schema.encode(X)
 
         def receive(_, samples, energies, results):
             for row, sample in enumerate(samples):
@@ -206,5 +206,5 @@ def read(fitted, X, granularity="state"):
                 q = _unrolled(graph, conditionals, lengths)
                 readings[sample] = Reading(energies[row], terms, q, lengths, bool(exact))
 
-        ask([bound], data, _Reader(features_for(bound.schema.plan, granularity, (), {})[0]), receive, None)
+        ask([state], data, _Reader(features_for(state.schema.plan, granularity, (), {})[0]), receive, None)
     return [readings[sample] for sample in range(len(data))]

@@ -85,11 +85,11 @@ def test_rows_with_new_gaps_compile_nothing_and_agree_with_enumeration(network):
 def test_a_patterns_own_network_gives_what_the_general_one_gives(network, monkeypatch):
     fitted, _, rows = network
     X = table(np.where([True, False, False, True, False, False], rows, np.nan_to_num(rows)))
-    data = fitted.bound(X).schema.encode(X)
-    assert len(results.query_network([fitted.bound(X)], data).missing) == 6
+    data = fitted.state(X).schema.encode(X)
+    assert len(results.query_network([fitted.state(X)], data).missing) == 6
     general = [fitted.decompose(X).values, fitted.scores(X).values]
     monkeypatch.setattr(results, "_CELLS_PER_FACTOR", 0)
-    assert len(results.query_network([fitted.bound(X)], data).missing) == 2
+    assert len(results.query_network([fitted.state(X)], data).missing) == 2
     for ours, own in zip(general, [fitted.decompose(X).values, fitted.scores(X).values], strict=True):
         assert_allclose(ours, own, rtol=1e-11, atol=1e-13)
 

@@ -57,7 +57,7 @@ def test_a_hessian_in_blocks_gives_the_least_squares_solution(mean, blocks):
     start, X = rng.normal(size=(3, 4)), rng.normal(size=(30, 4))
     known = two_selections(mean).with_params({"table": start})
     with engine_settings():
-        assert find_blocks(network_for(known.bound(X).schema.plan, {}, float), ["table"]).shape == blocks
+        assert find_blocks(network_for(known.state(X).schema.plan, {}, float), ["table"]).shape == blocks
     fitted = fit(two_selections(mean), X, init={"table": start}, max_iter=300, tol=1e-12)
     q, units = fitted.posterior(X), np.eye(12).reshape(12, 3, 4)
     design = np.array([[[mean(unit, a, b) for unit in units] for b in range(3)] for a in range(3)])

@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 import fedecomp as fd
-from fedecomp.api.schema import Schema
+from fedecomp.api.reading import read
 from fedecomp.errors import DataError, DeclarationError
 
 X = np.array([0.3, -1.0, 2.0, 1.2])
@@ -23,7 +23,7 @@ WEIGHT = np.array([0.2, 0.3, 0.5])
 
 
 def graph_of(model, data=X):
-    return Schema.settle(model.declaration, data)[0].plan.graph
+    return read(model.declaration, data)[0].plan.graph
 
 
 @fd.model
@@ -83,7 +83,7 @@ def test_entries_from_several_covariances_have_no_wishart_update():
         )
 
     def method(select):
-        return Schema.settle(model(select).declaration, X.reshape(2, 2))[0].plan.rule_of["covariance"].method
+        return read(model(select).declaration, X.reshape(2, 2))[0].plan.rule_of["covariance"].method
 
     assert (method(lambda c, z: c[z]), method(lambda c, z: c[:, z])) == ("conjugate", "gradient")
 
@@ -130,7 +130,7 @@ WHOLE = {"x": X, "u": np.array([1, 2, 2, 1]), "v": np.array([1, 0, 1, 1])}
 def test_a_given_has_the_type_that_its_use_needs(link, kinds):
     for dtype in (int, float):
         data = {name: values if name == "x" else values.astype(dtype) for name, values in WHOLE.items()}
-        inputs = {spec.name: spec.kind for spec in Schema.settle(covariates(link).declaration, data)[0].inputs}
+        inputs = {spec.name: spec.kind for spec in read(covariates(link).declaration, data)[0].inputs}
         assert (inputs["u"], inputs["v"]) == kinds
 
 

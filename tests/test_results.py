@@ -82,7 +82,7 @@ def test_only_samples_with_a_partly_missing_vector_get_a_mask_for_each_cell():
         return np.log(3) - logsumexp([multivariate_normal.logpdf(x[known], *p) for p in parts]) if known.any() else 0
 
     assert_allclose(fitted.free_energy(X), list(map(energy, X)), rtol=1e-10, atol=1e-12)
-    schema = fitted.bound(X).schema
+    schema = fitted.state(X).schema
     data = schema.encode(X)
     batches = Stacks(Layout(network_for(schema.plan, data.missing, np.float64), data))
     by_cell = [s for i, (_, s) in enumerate(batches.slots) if batches.on_host(i).present["x"].data.ndim == 2]

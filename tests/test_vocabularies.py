@@ -18,8 +18,7 @@ from scipy.special import log_expit
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.api.schema import Schema
-from fedecomp.api.surveys import settle_in_parts
+from fedecomp.api.reading import read
 from fedecomp.data import stores
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.processes import Team
@@ -31,7 +30,7 @@ def die(sides=None):
 
 
 def schema_of(model, X):
-    return Schema.settle(model.declaration, X)[0]
+    return read(model.declaration, X)[0]
 
 
 def categories(schema):
@@ -286,17 +285,17 @@ def test_batches_and_processes_settle_what_the_whole_does(X, monkeypatch):
         [{name: column[rows] for name, column in X.items()} for rows in (slice(2), slice(2, 4))],
     )
     expected = schema_of(model, X).inputs
-    assert settle_in_parts(model.declaration, fd.batches(parts), Team()).inputs == expected
+    assert read(model.declaration, fd.batches(parts), Team())[0].inputs == expected
     monkeypatch.setattr(TwoProcesses, "heard", ())
-    settle_in_parts(model.declaration, parts[1], TwoProcesses())
-    assert settle_in_parts(model.declaration, parts[0], TwoProcesses()).inputs == expected
+    read(model.declaration, parts[1], TwoProcesses())
+    assert read(model.declaration, parts[0], TwoProcesses())[0].inputs == expected
 
 
 def test_a_batch_of_digits_joins_a_batch_of_text():
-    schema = settle_in_parts(die().declaration, fd.batches([[1, 3], ["1", "many"], [None]]), Team())
+    schema = read(die().declaration, fd.batches([[1, 3], ["1", "many"], [None]]), Team())[0]
     assert categories(schema) == {"x": ("1", "3", "many")}
     with pytest.raises(DataError, match=r"In batch 1.*0\.5"):
-        settle_in_parts(die().declaration, fd.batches([[1, 3], [0.5]]), Team())
+        read(die().declaration, fd.batches([[1, 3], [0.5]]), Team())
 
 
 def test_a_source_of_batches_runs_under_the_users_settings():

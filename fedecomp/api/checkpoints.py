@@ -11,26 +11,25 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedecomp import storage
-from fedecomp.api.results import FitState
-from fedecomp.api.saving import check_model, header_of, restore, stored_q
+from fedecomp.api.saving import decode_fits, encode_fits
 from fedecomp.api.schema import Schema
+from fedecomp.api.state import FitState
 from fedecomp.errors import FormatError
 from fedecomp.execution.carried import Carried, by_element, from_elements
 from fedecomp.execution.passes import Expectation
 from fedecomp.execution.processes import Team
 from fedecomp.execution.queries import tabulate
+from fedecomp.language import Declaration
 from fedecomp.learning.em import Progress, Run, Trainer
 from fedecomp.learning.options import Options
 from fedecomp.storage import migrations
-
-if TYPE_CHECKING:
-    from fedecomp.api.model import Model
 
 
 def checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
@@ -50,11 +49,13 @@ def refusal(path: Path, reason: str) -> FormatError:
     )
 
 
-def stored_schema(model: Model, path: Path, team: Team) -> Schema | None:
+def stored_schema(declaration: Declaration, path: Path, team: Team) -> Schema | None:
     """The sizes, categories and Q that the checkpoint's fit settled, if every process has a checkpoint."""
     if team.any(not path.exists()):
         return None
-    return restore(model, *storage.read(path), path)[0].schema
+    header, arrays = storage.read(path)
+    schema = decode_fits(declaration, header, arrays, path)[0].schema
+    return replace(schema, declaration=declaration)  # It keeps the call's Q, so that another one is refused.
 
 
 def _digest(arrays: Mapping[str, np.ndarray]) -> str:
@@ -84,12 +85,13 @@ class Checkpoint:
     def __init__(
         self,
         path: Path,
-        model: Model,
-        bind: Callable[[Run], FitState],
+        declaration: Declaration,
+        state_of: Callable[[Run], FitState],
         trainer: Trainer,
         given: Mapping[str, np.ndarray],
     ) -> None:
-        self.path, self.model, self.bind, self.trainer, self.given = path, model, bind, trainer, given
+        self.path, self.declaration, self.state_of = path, declaration, state_of
+        self.trainer, self.given = trainer, given
         self.options, self.team = trainer.options, trainer.corpus.team
         self._pending = path.resolve().with_name(f"{path.name}.pending")
         self._problem = {
@@ -116,7 +118,7 @@ class Checkpoint:
         if not common:
             if any(reached):
                 message = f"The processes have no checkpoints of the same step, beside {self.path}. All start anew."
-                warnings.warn(message, RuntimeWarning, stacklevel=6)
+                warnings.warn(message, RuntimeWarning, stacklevel=8)
             return Progress(files[0].header["progress"]["seed"] if files else seed)
         chosen = max(common, key=lambda file: file.position)
         progress = self._progress(chosen)
@@ -140,11 +142,11 @@ class Checkpoint:
 
     def _read(self, path: Path, seed: int) -> _Stored:
         header, arrays = storage.read(path)
-        check_model(header, arrays, self.trainer.plan, path)
+        storage.check_fingerprint(header, arrays, self.trainer.plan, path)
         state = header.get("progress")
         if state is None:
             raise refusal(path, "it is a saved fit")
-        if stored_q(header["model"]["q"]) != self.model.q:
+        if storage.decode_q(header["model"]["q"]) != self.declaration.q:
             raise refusal(path, "it was written under another Q")
         for name, value in state["problem"].items():
             if value != self._problem[name]:
@@ -219,7 +221,7 @@ class Checkpoint:
         run, best, arrays = progress.run, progress.best, storage.Arrays()
         assert run is not None
         beaten = run.stop_reason != "unfinished" and best is not None and best.history[-1] <= run.history[-1]
-        header = header_of(self.model, [self.bind(best if best and beaten else run)], arrays)
+        header = encode_fits([self.state_of(best if best and beaten else run)], arrays)
         (shown,) = header["fits"]
         hidden = run if beaten else best
         other = None if hidden is None else storage.encode_run(hidden, arrays)

@@ -1,31 +1,30 @@
-"""Reading the user's X into the corpus of each fit."""
+"""The third step of a fit: laying checked batches out as the corpus that EM passes over, one for each group."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fedecomp.api.schema import Schema, network_for
-from fedecomp.api.surveys import Survey, settle_in_parts
-from fedecomp.data import Dataset, Stream, count_samples, take_samples
+from fedecomp.api.reading import Batches, EncodedStream
+from fedecomp.data import Dataset
 from fedecomp.density.network import Network
 from fedecomp.errors import DataError
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.layout import Layout
 from fedecomp.execution.processes import Team
 from fedecomp.execution.stacks import Stacks
-from fedecomp.language import Declaration
-from fedecomp.learning.options import Options
+
+# What picks a group's samples, as it would in `X[group]`: indices, a mask or a slice.
+Group = ArrayLike | slice
 
 # Not taken from max_iter, so that fits which differ only in that share compiled code.
 _USUAL_PASSES = 100
 
 
-def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
+def checked_weights(sample_weight: ArrayLike | None, count: int) -> np.ndarray | None:
+    """The weights of `count` samples, or None if none were given."""
     weights = np.broadcast_to(1.0, count) if sample_weight is None else np.array(sample_weight, np.float64)
     if weights.shape != (count,):
         raise DataError(
@@ -41,8 +40,8 @@ def checked_weights(sample_weight: Any, count: int) -> np.ndarray | None:
     return None if sample_weight is None else weights
 
 
-def _checked_groups(groups: Sequence[Any], count: int, weights: np.ndarray | None) -> list[np.ndarray]:
-    """The samples that each group picks, as `X[group]` would."""
+def checked_groups(groups: Sequence[Group], count: int, weights: np.ndarray | None) -> list[np.ndarray]:
+    """The indices of the samples that each group picks among `count`."""
     if not groups:
         raise DataError("There are no groups. Give one array of sample indices for each fit.")
     samples, members = np.arange(count), []
@@ -67,86 +66,37 @@ def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups:
     return Stacks(Layout(network, data, groups=groups, passes=_USUAL_PASSES), weights)
 
 
-def _in_memory(
-    declaration: Declaration, X: Any, groups: Sequence[Any] | None, options: Options, team: Team, schema: Schema | None
-) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    if schema is None and team.size == 1:
-        schema, data = Schema.settle(declaration, X)
-    else:
-        schema = schema or settle_in_parts(declaration, X, team)
-        data = team.together(lambda: schema.encode(X))
-    weights = team.together(lambda: checked_weights(options.sample_weight, len(data)))
-    members = None if groups is None else team.together(lambda: _checked_groups(groups, len(data), weights))
-    survey = Survey.merged(team.gather(lambda: Survey.of(schema, data, weights)))
-    network = network_for(schema.plan, survey.missing, options.dtype)
-    whole = lay_out(network, data, weights, 1 if members is None else len(members))
+def corpora(
+    network: Network, batches: Batches, weights: np.ndarray | None, members: Sequence[np.ndarray] | None, team: Team
+) -> Iterator[Corpus]:
+    """One corpus for each group's `members`, or one for all samples.
 
-    def corpus(picked: np.ndarray | None) -> Corpus:
-        if picked is None:
-            return Corpus.in_memory([whole.only(np.ones(len(data), bool))], team)
+    They are made on demand, so that only those in use keep their chunks. The groups share one layout, and with it
+    their compiled code.
+    """
+    if isinstance(batches, EncodedStream):
+        yield _streamed_corpus(network, batches, team)
+        return
+    (data,) = batches
+    whole = lay_out(network, data, weights, 1 if members is None else len(members))
+    if members is None:
+        yield Corpus.in_memory([whole.only(np.ones(len(data), bool))], team)
+        return
+    for picked in members:
         times = np.bincount(picked, minlength=len(data))
         weighted = whole
         if times.max() > 1:
             weighted = Stacks(whole.layout, times * (1.0 if weights is None else weights))
-        return Corpus.in_memory([weighted.only(times > 0)], team)
-
-    return schema, survey, map(corpus, members or [None])
+        yield Corpus.in_memory([weighted.only(times > 0)], team)
 
 
-def _streamed(schema: Schema, stream: Stream, options: Options, team: Team) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    sizes, elements = [], []
-
-    def survey_batch(batch: Any) -> Survey:
-        data = schema.encode(batch)
-        sizes.append(len(data))
-        elements.append(data.sample_lengths().sum())
-        return Survey.of(schema, data, None)
-
-    survey = Survey.merged(team.gather(lambda: Survey.merged(stream.map(survey_batch))))
-    network, starts = network_for(schema.plan, survey.missing, options.dtype), np.cumsum([0, *sizes])
-
-    def again() -> Iterator[Any]:
-        for i, (batch, size) in enumerate(itertools.zip_longest(stream, sizes)):
-            if batch is None or count_samples(batch) != size:
-                raise DataError(
-                    f"The batches changed between passes, from batch {i} on. They must come the same each time."
-                )
-            yield batch
-
+def _streamed_corpus(network: Network, stream: EncodedStream, team: Team) -> Corpus:
     def parts() -> Iterator[Stacks]:
-        return (lay_out(network, data, None) for data in Stream(again).map(schema.encode))
+        return (lay_out(network, data, None) for data in stream)
 
     def pick(positions: np.ndarray) -> list[Stacks]:
-        wanted = zip(again(), np.split(positions, np.searchsorted(positions, starts[1:-1])), starts, strict=False)
-        taken = (take_samples(batch, rows - start) for batch, rows, start in wanted if len(rows))
-        return [lay_out(network, schema.encode(batch), None) for batch in taken]
+        return [lay_out(network, data, None) for data in stream.take(positions)]
 
-    samples, total = team.sum(np.array([sum(sizes), sum(elements)], np.float64))
-    return (
-        schema,
-        survey,
-        iter([Corpus(network, parts, pick, sum(sizes), sum(elements) / sum(sizes), (samples, total), team)]),
-    )
-
-
-def read_corpora(
-    declaration: Declaration,
-    X: Any,
-    groups: Sequence[Any] | None,
-    options: Options,
-    team: Team,
-    schema: Schema | None = None,
-) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    """One corpus for each group. They are made on demand, so that only those in use keep their chunks.
-
-    Without a `schema`, X settles one.
-    """
-    if not isinstance(X, Stream):
-        schema, survey, corpora = _in_memory(declaration, X, groups, options, team, schema)
-    elif groups is None and options.sample_weight is None:
-        schema, survey, corpora = _streamed(schema or settle_in_parts(declaration, X, team), X, options, team)
-    else:
-        raise DataError(
-            "Batches take no sample_weight, groups or labels. Use a memory map, or fit each class on its own batches."
-        )
-    return replace(schema, lengths=survey.lengths), survey, corpora
+    count = sum(stream.sizes)
+    all_samples, all_elements = team.sum(np.array([count, stream.elements], np.float64))
+    return Corpus(network, parts, pick, count, stream.elements / count, (all_samples, all_elements), team)

@@ -1,68 +1,101 @@
-"""A model with parameters."""
+"""`Fitted`: the face that users see of a fit's state."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
+from numpyro.distributions import Distribution
 
-from fedecomp.api import fitting, marginals, results, sampling, saving
-from fedecomp.api.results import FitState
-from fedecomp.api.schema import KnownSizes
-from fedecomp.api.surveys import for_each_part
-from fedecomp.data import Source
+from fedecomp.api.fitting import fit_batch
+from fedecomp.api.known_parameters import KnownParameters
+from fedecomp.api.marginals import marginals, parameter_posteriors
+from fedecomp.api.reading import map_batches
+from fedecomp.api.results import Granularity, Keep, features_for, free_energies_under, scores_under, terms_under
+from fedecomp.api.sampling import draw_samples
+from fedecomp.api.saving import pickled, save_fits, unpickled
+from fedecomp.api.state import FitState
 from fedecomp.data.inputs import Label
+from fedecomp.errors import DataError
+from fedecomp.language import Declaration
 from fedecomp.learning.em import Run
-from fedecomp.learning.options import Options, generator
+from fedecomp.learning.options import (
+    STEPWISE_DECAY,
+    STEPWISE_SWEEPS,
+    Options,
+    ParameterValues,
+    Seed,
+    generator,
+    lists_its_options,
+)
 from fedecomp.learning.stopping import StopReason
 from fedecomp.settings import engine_settings
+from fedecomp.storage import FilePath, Record
 from fedecomp.terms import Column, Terms
 
-if TYPE_CHECKING:
-    from fedecomp.api.model import Model
+
+class Declared(Protocol):
+    """All that a fit asks of its `Model`, whose file imports this one."""
+
+    @property
+    def declaration(self) -> Declaration: ...
 
 
-class Fitted:
+ModelType = TypeVar("ModelType", bound=Declared)
+
+
+class Fitted(Generic[ModelType]):
     """What `Model.fit` and `Model.with_params` return.
 
     Results are NumPy, and a sample's never depend on the others'.
     """
 
-    def __init__(self, model: Model, bound: FitState) -> None:
-        self.model, self._bound = model, bound
+    def __init__(self, model: ModelType, state: FitState | None, known: KnownParameters | None = None) -> None:
+        """Only a fit from `with_params` has `known`, and it has no `state` until it has seen data."""
+        self.model, self._state, self._known = model, state, known
 
-    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> FitState:
-        """The parameters with their schema. A fit settled that once; the arguments serve `with_params`."""
-        return self._bound
+    def state(self, X: Any = None) -> FitState:
+        """The immutable state of the fit. After `with_params`, the first `X` settles it."""
+        if self._state is not None:
+            return self._state
+        assert self._known is not None
+        with engine_settings():
+            if X is None:
+                return self._known.state_without_data()
+            self._state = next(map_batches(X, self._known.state_for))
+        return self._state
 
     @property
-    def run(self) -> Run:
-        return self.bound().run
+    def _run(self) -> Run:
+        return self.state().run if self._known is None else self._known.run
 
     @property
     def params(self) -> dict[str, np.ndarray]:
         """The shared parameters: their modes, or under `fd.posterior` their means."""
-        return {name: np.array(value) for name, value in self.run.params.values.items()}
+        return {name: np.array(value) for name, value in self._run.params.values.items()}
 
     @property
     def categories(self) -> dict[str, tuple[Label, ...]]:
         """By discrete input, the value that each position of its tables stands for."""
-        inputs = self.bound().schema.inputs
+        inputs = self.state().schema.inputs
         return {spec.name: spec.labels or tuple(range(spec.size)) for spec in inputs if spec.kind == "category"}
 
     @property
-    def param_posteriors(self) -> dict[str, Any]:
+    def param_posteriors(self) -> dict[str, Distribution]:
         """A NumPyro distribution for each parameter that `fd.posterior` names."""
+        if not self._run.posteriors:
+            return {}
         with engine_settings():
-            return copy.deepcopy(marginals.parameter_posteriors(self.bound())) if self.run.posteriors else {}
+            return copy.deepcopy(parameter_posteriors(self.state()))
 
     @property
     def history(self) -> np.ndarray:
         """The objective after each step: the samples' weighted F, plus the terms of the shared parameters."""
-        return np.array(self.run.history)
+        return np.array(self._run.history)
 
     @property
     def stop_reason(self) -> StopReason:
@@ -72,7 +105,7 @@ class Fitted:
         objective beyond rounding, and was undone. "unfinished": this is a checkpoint of a fit that was still going.
         "partial_fit" and "with_params": it came from that call, which tests no convergence.
         """
-        return self.run.stop_reason
+        return self._run.stop_reason
 
     @property
     def converged(self) -> bool:
@@ -80,13 +113,13 @@ class Fitted:
 
     @property
     def n_iter(self) -> int:
-        return len(self.run.history)
+        return len(self._run.history)
 
     def free_energy(self, X: Any) -> np.ndarray:
         """F = E[log Q] - E[log P] of each sample, in nats: -log p(x) if Q is exact."""
-        return results.free_energy_all([self], X)[:, 0]
+        return free_energy_all([self], X)[:, 0]
 
-    def decompose(self, X: Any, granularity: Any = "state", keep: Any = ()) -> Terms:
+    def decompose(self, X: Any, granularity: Granularity = "state", keep: Keep = ()) -> Terms:
         """Split each sample's free energy into terms that sum to it.
 
         Args:
@@ -94,18 +127,18 @@ class Fitted:
                 or to a tuple of variables and axes, with "*" for all others.
             keep: Plates and axes that are not summed out; as a dict, the number of runs that each is pooled into.
         """
-        return results.decompose_all([self], X, granularity, keep)[0]
+        return decompose_all([self], X, granularity, keep)[0]
 
-    def columns(self, granularity: Any = "state", keep: Any = ()) -> list[Column]:
+    def columns(self, granularity: Granularity = "state", keep: Keep = ()) -> list[Column]:
         """The columns that `decompose` would give."""
         with engine_settings():
-            schema = self.bound().schema
-            reader, columns = results.features_for(schema.plan, granularity, keep, schema.lengths or {})
-        return list(columns()) if reader.width else []
+            schema = self.state().schema
+            features = features_for(schema.plan, granularity, keep, schema.lengths or {})
+        return list(features.columns()) if features.reader.width else []
 
-    def scores(self, X: Any, keep: Any = ()) -> Terms:
+    def scores(self, X: Any, keep: Keep = ()) -> Terms:
         """Fisher scores: each sample's gradient of -F in unconstrained coordinates, such as logits."""
-        return results.scores_all([self], X, keep)[0]
+        return scores_all([self], X, keep)[0]
 
     def posterior(self, X: Any, distributions: bool = False, variables: Sequence[str] | None = None) -> dict[str, Any]:
         """By latent, (samples, plates..., own axes): probabilities of states, or means. A list if lengths differ.
@@ -115,22 +148,21 @@ class Fitted:
             variables: Only these.
         """
         with engine_settings():
-            return marginals.marginals(self.bound(X), X, variables, "parameters" if distributions else "means")
+            return marginals(self.state(X), X, variables, "parameters" if distributions else "means")
 
     def most_probable(self, X: Any, variables: Sequence[str] | None = None) -> dict[str, Any]:
         """The jointly most probable states of each discrete block of Q: Viterbi's path on a chain."""
         with engine_settings():
-            return marginals.marginals(self.bound(X), X, variables, "states")
+            return marginals(self.state(X), X, variables, "states")
 
     def lengths(self, X: Any) -> np.ndarray:
         """The number of observed elements in each sample's plates, counts included."""
         with engine_settings():
-            return np.concatenate(
-                list(for_each_part(X, lambda part: self.bound(part).schema.encode(part).sample_lengths()))
-            )
+            schema = self.state(X).schema
+            return np.concatenate(list(map_batches(X, lambda batch: schema.encode(batch).sample_lengths())))
 
     def sample(
-        self, n: int, sizes: Mapping[str, int] | None = None, random_state: Any = None, given: Any = None
+        self, n: int, sizes: Mapping[str, int] | None = None, random_state: Seed = None, given: Any = None
     ) -> dict[str, np.ndarray]:
         """Draw every variable of `n` samples.
 
@@ -141,64 +173,116 @@ class Fitted:
         """
         if not isinstance(n, int | np.integer) or n < 1:
             raise ValueError(f"n must be a whole number from 1; got {n!r}.")
-        declaration, sizes = self.model.declaration, dict(sizes or {})
-        axes = {
-            name: found for name, found in declaration.data.items() if not isinstance(given, Mapping) or name in given
-        }
-        source = None if given is None else Source(given, axes, declaration.categories)
         with engine_settings():
-            bound = self.bound(sizes=KnownSizes(declaration, sizes, source=source))
-            return sampling.draw_samples(bound, int(n), sizes, given, generator(random_state))
+            state = self.state() if self._known is None else self._known.state_without_data(sizes, given, self._state)
+            return draw_samples(state, int(n), dict(sizes or {}), given, generator(random_state))
 
-    def partial_fit(self, X: Any, decay: float = 0.7, sweeps: int = 20, **options: Any) -> Fitted:
+    @lists_its_options("Fitted.partial_fit")
+    def partial_fit(
+        self,
+        X: Any,
+        decay: float = STEPWISE_DECAY,
+        sweeps: int = STEPWISE_SWEEPS,
+        *,
+        fixed: Sequence[str] | None = None,
+        smoothing: float | None = None,
+        sample_weight: ArrayLike | None = None,
+        distributed: bool = Options.distributed,
+    ) -> Fitted[ModelType]:
         """A new fit, after one step of stepwise EM on this batch. `history` gains the batch's F before the step.
 
         The statistics move toward the batch's by (its share of all samples so far) ** `decay`, so 1 forgets nothing.
-        Of `Model.fit`'s options, it takes `fixed`, `sample_weight`, `smoothing`, `sweeps` and `distributed`.
-        `fixed` and `smoothing` stay as this fit has them, unless they are given.
+        The other options are those of `Model.fit`. `fixed` and `smoothing` stay as this fit has them, if they are None.
         """
-        kept = {"fixed": self.run.fixed, "smoothing": self.run.smoothing}
-        checked = Options.of(kept | options | {"sweeps": sweeps}, "Fitted.partial_fit")
-        with engine_settings():
-            return Fitted(self.model, fitting.fit_batch(self.bound(X), X, checked, decay))
+        if fixed is None:
+            fixed = self._run.fixed
+        if smoothing is None:
+            smoothing = self._run.smoothing
+        options = Options.among(locals())
+        return Fitted(self.model, fit_batch(self.state(X), X, options, decay))
 
-    def save(self, path: saving.Path) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the fit to one file, whole or not at all. `fd.load` reads it."""
-        saving.save(path, self.model, [self.bound()])
+        if self._known is not None and self._state is None:
+            raise DataError(
+                "Known parameters have no categories or sizes to save until they have seen data. "
+                "Call free_energy(X) first."
+            )
+        save_fits(path, [self.state()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.model, *saving.pickled(self.model, self.bound()))
+        if self._known is None:
+            return _restore, (self.model, *pickled(self.state()))
+        given = self._known.options
+        options = {
+            "dtype": np.dtype(given.dtype).name,
+            "infer_sweeps": given.infer_sweeps,
+            "infer_tol": given.infer_tol,
+        }
+        state = None if self._state is None else pickled(self._state)
+        return _restore_known, (self.model, self._known.values, options, state)
 
     def __repr__(self) -> str:
         return f"Fitted({self.model!r}, {self.n_iter} steps)"
 
 
-class _Forked(Fitted):
+def free_energy_all(fits: Sequence[Fitted], X: Any) -> np.ndarray:
+    """(samples, fits): the free energies under fits that one call of `fit_groups` made. `X` is read once for all."""
+    return free_energies_under([fit.state(X) for fit in fits], X)
+
+
+def decompose_all(fits: Sequence[Fitted], X: Any, granularity: Granularity = "state", keep: Keep = ()) -> list[Terms]:
+    """Each fit's terms, for fits that one call of `fit_groups` made."""
+    return terms_under([fit.state(X) for fit in fits], X, granularity, keep)
+
+
+def scores_all(fits: Sequence[Fitted], X: Any, keep: Keep = ()) -> list[Terms]:
+    """Each fit's Fisher scores, for fits that one call of `fit_groups` made."""
+    return scores_under([fit.state(X) for fit in fits], X, keep)
+
+
+def _restore(model: Declared, header: Record, arrays: list[np.ndarray]) -> Fitted:
+    """Unpickle a fit. Pickles name this function."""
+    return _unless_forked(model, lambda: Fitted(model, unpickled(model.declaration, header, arrays)))
+
+
+def _restore_known(
+    model: Declared,
+    params: ParameterValues,
+    options: Options | Mapping[str, Any],
+    state: tuple[Record, list[np.ndarray]] | None = None,
+) -> Fitted:
+    """Unpickle a fit from `with_params`. Pickles name this function, and those of release 0.1.0 hold `Options`."""
+
+    def restore() -> Fitted:
+        checked = options if isinstance(options, Options) else Options(**options)
+        known = KnownParameters.checked(model.declaration, params, checked)
+        return Fitted(model, None if state is None else unpickled(model.declaration, *state), known)
+
+    return _unless_forked(model, restore)
+
+
+def _unless_forked(model: Declared, restore: Callable[[], Fitted]) -> Fitted:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(engine_settings())
+        except RuntimeError as error:
+            return _Unusable(model, error)
+        return restore()
+
+
+class _Unusable(Fitted):
     """A fit that was unpickled in a forked process, where JAX cannot run. Each use raises the error that says so.
 
     Raising it during unpickling would kill a pool's worker, and leave the pool waiting for ever.
     """
 
-    def __init__(self, model: Model, error: RuntimeError) -> None:
-        self.model, self._error = model, error
+    def __init__(self, model: Declared, error: RuntimeError) -> None:
+        super().__init__(model, None)
+        self._error = error
 
-    def bound(self, X: Any = None, sizes: KnownSizes | None = None) -> FitState:
+    def state(self, X: Any = None) -> FitState:
         raise self._error
 
     def __repr__(self) -> str:
         return f"Fitted({self.model!r}, in a forked process)"
-
-
-def unless_forked(model: Model, restore: Callable[[], Fitted]) -> Fitted:
-    """Unpickle a fit of this model."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(engine_settings())
-        except RuntimeError as error:
-            return _Forked(model, error)
-        return restore()
-
-
-def _restore(model: Model, header: Mapping[str, Any], arrays: list[np.ndarray]) -> Fitted:
-    """Pickles name this function."""
-    return unless_forked(model, lambda: Fitted(model, saving.unpickled(model, header, arrays)))

@@ -1,118 +1,161 @@
-"""From the user's data and options to fitted parameters."""
+"""From the user's data and options to the state of a fit, in four steps: read, summarise, lay out, run."""
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from fedecomp.api.checkpoints import Checkpoint, checkpoint_path, refusal, stored_schema
-from fedecomp.api.corpora import checked_weights, lay_out, read_corpora
-from fedecomp.api.results import FitState
+from fedecomp.api.corpora import Group, checked_groups, checked_weights, corpora, lay_out
+from fedecomp.api.reading import EncodedStream, read, read_with
 from fedecomp.api.schema import Schema, network_for
-from fedecomp.api.surveys import Survey
+from fedecomp.api.state import FitState
+from fedecomp.api.summaries import Summary, summarise
+from fedecomp.data import Stream
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.groups import Report, side_by_side
 from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
+from fedecomp.language import Declaration
 from fedecomp.learning.em import Progress, Run, Trainer, data_scales
-from fedecomp.learning.options import Options
+from fedecomp.learning.options import Options, ParameterValues, generator
 from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
 from fedecomp.settings import engine_settings
 
-if TYPE_CHECKING:
-    from fedecomp.api.model import Model
 
-
-def given_starts(graph: Graph, init: Mapping[str, Any] | None, fixed: Sequence[str]) -> dict[str, np.ndarray]:
-    """The starts that the declaration and the call give, the call's first."""
-    declared = {name: v.init for name, v in graph.variables.items() if v.shared and v.init is not None}
-    given = checked_values(graph, declared | dict(init or {}), "init")
-    for name in set(fixed).difference(given):
-        names = [name for name, variable in graph.variables.items() if variable.shared]
-        problem = (
-            "has no value. Give it one in init=" if name in names else f"is not a shared parameter. Those are {names}"
-        )
-        raise DeclarationError(f"fixed names {name!r}, which {problem}.")
-    return given
-
-
-def _read(
-    model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team
-) -> tuple[Schema, Survey, Iterator[Corpus]]:
-    """A fit that resumes reads X with the sizes and categories that it had."""
-    if options.checkpoint is not None:
-        path = checkpoint_path(options, None if groups is None else 0, team)
-        if (schema := stored_schema(model, path, team)) is not None:
-            try:
-                with team.sharing_errors():
-                    return read_corpora(model.declaration, X, groups, options, team, schema)
-            except DataError as error:
-                raise refusal(path, f"it was written with other data. {error}") from error
-    return read_corpora(model.declaration, X, groups, options, team)
-
-
-def _fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options, team: Team) -> list[FitState]:
-    schema, survey, corpora = _read(model, X, groups, options, team)
-    bind = functools.partial(FitState, schema, accuracy=options.accuracy, dtype=np.dtype(options.dtype))
-    count = 1 if groups is None else len(groups)
-    inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
-    if len(inits) != count:
-        raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
-    starts = [given_starts(schema.plan.graph, init, options.fixed) for init in inits]
-    scales = data_scales(schema.plan, survey.moments)
-    seeds = options.generator().integers(2**63, size=count).tolist()
-
-    def fit(i: int, corpus: Corpus, report: Report | None) -> Run:
-        trainer = Trainer(corpus, scales, options)
-        if options.checkpoint is None:
-            return trainer.fit(starts[i], Progress(seeds[i]), report)
-        path = checkpoint_path(options, None if groups is None else i, team)
-        checkpoint = Checkpoint(path, model, bind, trainer, starts[i])
-        progress = checkpoint.resume(seeds[i])
-        with checkpoint.reporting() as report:
-            return trainer.fit(starts[i], progress, report)
-
-    return [bind(run) for run in side_by_side(fit, corpora, allowed=options.checkpoint is None)]
-
-
-def fit_groups(model: Model, X: Any, groups: Sequence[Any] | None, options: Options) -> list[FitState]:
+def fit_groups(declaration: Declaration, X: Any, groups: Sequence[Group] | None, options: Options) -> list[FitState]:
     """One fit for each group of samples, or with no groups one for all."""
     with engine_settings():
         team = Team.of(options.distributed)
         with team.sharing_errors():
-            bounds = _fit_groups(model, X, groups, options, team)
-    late = sum(bound.run.stop_reason == "max_iter" for bound in bounds)
+            if options.checkpoint is None:
+                schema, summary, by_group = _prepare(declaration, X, groups, options, team)
+            else:
+                schema, summary, by_group = _prepare_to_resume(declaration, X, groups, options, team)
+            states = _run(schema, summary, by_group, groups, options)
+    late = sum(state.run.stop_reason == "max_iter" for state in states)
     if late and options.tol > 0 and options.max_iter:
-        which = "" if groups is None else f" for {late} of {len(bounds)} groups"
-        message = f"{model.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    return bounds
+        which = "" if groups is None else f" for {late} of {len(states)} groups"
+        message = f"{declaration.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    return states
 
 
-def _fit_batch(bound: FitState, X: Any, options: Options, decay: float, team: Team) -> Run:
-    schema, run = bound.schema, bound.run
-    given_starts(schema.plan.graph, run.params.values, options.fixed)
-    data = schema.encode(X)
-    weights = checked_weights(options.sample_weight, len(data))
-    patterns = [run.missing, *team.gather(lambda: {name: int(level) for name, level in data.missing.items()})]
-    missing = {name: max(pattern.get(name, 0) for pattern in patterns) for name in data.missing}
-    corpus = Corpus.in_memory([lay_out(network_for(schema.plan, missing, bound.dtype), data, weights)], team)
-    return stepwise(Trainer(corpus, (run.params.locations, run.params.scales), options), run, decay)
+def _prepare(
+    declaration: Declaration,
+    X: Any,
+    groups: Sequence[Group] | None,
+    options: Options,
+    team: Team,
+    schema: Schema | None = None,
+) -> tuple[Schema, Summary, Iterator[Corpus]]:
+    """Read `X`, summarise it, and lay it out for each group. Without a `schema`, `X` settles one."""
+    if isinstance(X, Stream) and (groups is not None or options.sample_weight is not None):
+        raise DataError(
+            "Batches take no sample_weight, groups or labels. Use a memory map, or fit each class on its own batches."
+        )
+    if schema is None:
+        schema, batches = read(declaration, X, team)
+    else:
+        batches = read_with(schema, X, team)
+
+    weights = members = None
+    if not isinstance(batches, EncodedStream):
+        count = len(batches[0])
+        weights = team.together(lambda: checked_weights(options.sample_weight, count))
+        if groups is not None:
+            members = team.together(lambda: checked_groups(groups, count, weights))
+    summary = summarise(schema, batches, weights, team)
+
+    network = network_for(schema.plan, summary.missing, options.dtype)
+    return replace(schema, lengths=summary.lengths), summary, corpora(network, batches, weights, members, team)
 
 
-def fit_batch(bound: FitState, X: Any, options: Options, decay: float) -> FitState:
+def _prepare_to_resume(
+    declaration: Declaration, X: Any, groups: Sequence[Group] | None, options: Options, team: Team
+) -> tuple[Schema, Summary, Iterator[Corpus]]:
+    """A fit that resumes reads `X` with the sizes and categories that it had."""
+    path = checkpoint_path(options, None if groups is None else 0, team)
+    schema = stored_schema(declaration, path, team)
+    if schema is None:
+        return _prepare(declaration, X, groups, options, team)
+    try:
+        with team.sharing_errors():
+            return _prepare(declaration, X, groups, options, team, schema)
+    except DataError as error:
+        raise refusal(path, f"it was written with other data. {error}") from error
+
+
+def _run(
+    schema: Schema, summary: Summary, by_group: Iterator[Corpus], groups: Sequence[Group] | None, options: Options
+) -> list[FitState]:
+    """Run EM on each group's corpus."""
+    count = 1 if groups is None else len(groups)
+    inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
+    if len(inits) != count:
+        raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
+    starts = [_given_starts(schema.plan.graph, init, options.fixed) for init in inits]
+    scales = data_scales(schema.plan, summary.moments)
+    seeds = generator(options.random_state).integers(2**63, size=count).tolist()
+
+    def state_of(run: Run) -> FitState:
+        return FitState(schema, run, options.accuracy, np.dtype(options.dtype))
+
+    def fit(group: int, corpus: Corpus, report: Report | None) -> Run:
+        trainer = Trainer(corpus, scales, options)
+        if options.checkpoint is None:
+            return trainer.fit(starts[group], Progress(seeds[group]), report)
+        path = checkpoint_path(options, None if groups is None else group, corpus.team)
+        checkpoint = Checkpoint(path, schema.declaration, state_of, trainer, starts[group])
+        progress = checkpoint.resume(seeds[group])
+        with checkpoint.reporting() as report:
+            return trainer.fit(starts[group], progress, report)
+
+    return [state_of(run) for run in side_by_side(fit, by_group, allowed=options.checkpoint is None)]
+
+
+def _given_starts(graph: Graph, init: ParameterValues | None, fixed: Sequence[str]) -> dict[str, np.ndarray]:
+    """The starts that the declaration and the call give. The call's take precedence."""
+    shared = {name: variable for name, variable in graph.variables.items() if variable.shared}
+    declared = {name: variable.init for name, variable in shared.items() if variable.init is not None}
+    given = checked_values(graph, declared | dict(init or {}), "init")
+    for name in fixed:
+        if name not in shared:
+            raise DeclarationError(f"fixed names {name!r}, which is not a shared parameter. Those are {list(shared)}.")
+        if name not in given:
+            raise DeclarationError(f"fixed names {name!r}, which has no value. Give it one in init=.")
+    return given
+
+
+def fit_first_batch(declaration: Declaration, X: Any, options: Options, decay: float) -> FitState:
+    """Find a start on a first batch, and take one step of stepwise EM from it."""
+    (start,) = fit_groups(declaration, X, None, replace(options, max_iter=0, sweeps=1))
+    nothing_seen = replace(start.run, extent=(0.0, 0.0))
+    return fit_batch(replace(start, run=nothing_seen), X, options, decay)
+
+
+def fit_batch(state: FitState, X: Any, options: Options, decay: float) -> FitState:
     """One step of stepwise EM."""
     if not 0.5 < decay <= 1:
         raise ValueError(f"decay must be above 0.5 and at most 1; got {decay!r}.")
+    schema, run = state.schema, state.run
     with engine_settings():
         team = Team.of(options.distributed)
         with team.sharing_errors():
-            return replace(bound, run=_fit_batch(bound, X, options, decay, team))
+            _given_starts(schema.plan.graph, run.params.values, options.fixed)  # Checks the names in `fixed`.
+            data = schema.encode(X)
+            weights = checked_weights(options.sample_weight, len(data))
+            # The statistics must keep their shapes, so what was ever missing in any process may be missing now.
+            patterns = team.gather(lambda: {name: int(level) for name, level in data.missing.items()})
+            missing = {name: max(each.get(name, 0) for each in (run.missing, *patterns)) for name in data.missing}
+            network = network_for(schema.plan, missing, state.dtype)
+            corpus = Corpus.in_memory([lay_out(network, data, weights)], team)
+            trainer = Trainer(corpus, (run.params.locations, run.params.scales), options)
+            return replace(state, run=stepwise(trainer, run, decay))

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedecomp.api.schema import Schema, settle_input
+from fedecomp.api.reading import settle_input
+from fedecomp.api.schema import Schema
 from fedecomp.data import Axes, Input, Source
 from fedecomp.errors import DataError
 from fedecomp.graph import Graph, Variable

@@ -11,19 +11,37 @@ from types import MappingProxyType
 from typing import Any
 
 import joblib
-import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from fedecomp.api.corpora import Group
 from fedecomp.api.fitted import Fitted
-from fedecomp.api.fitting import fit_batch, fit_groups
-from fedecomp.api.known import Known
-from fedecomp.api.schema import Schema
-from fedecomp.language import Declaration, MeanField
+from fedecomp.api.fitting import fit_first_batch, fit_groups
+from fedecomp.api.known_parameters import KnownParameters
+from fedecomp.api.reading import read
+from fedecomp.data import Axes
+from fedecomp.language import Block, Declaration, MeanField
 from fedecomp.language.declaration import as_q
-from fedecomp.learning.options import Options
+from fedecomp.learning.options import (
+    STEPWISE_DECAY,
+    STEPWISE_SWEEPS,
+    Options,
+    ParameterValues,
+    Seed,
+    lists_its_options,
+)
 from fedecomp.plan import Explanation, explain
+from fedecomp.settings import engine_settings
+from fedecomp.storage import FilePath
 
 
-def model(body: Callable[..., Any] | None = None, /, *, data: Any = None, q: Any = None, categories: Any = None) -> Any:
+def model(
+    body: Callable[..., object] | None = None,
+    /,
+    *,
+    data: Mapping[str, str | Axes] | Callable[..., object] | None = None,
+    q: MeanField | Block | Callable[..., object] | None = None,
+    categories: Mapping[str, Sequence[Any]] | Callable[..., object] | None = None,
+) -> Any:
     """Declare a model. Calling the decorated function with its arguments gives a `Model`.
 
     Args:
@@ -39,18 +57,26 @@ def model(body: Callable[..., Any] | None = None, /, *, data: Any = None, q: Any
 
     @functools.wraps(body)
     def factory(*args: Any, **kwargs: Any) -> Model:
-        bound = inspect.signature(body).bind(*args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
-        for name, parameter in bound.signature.parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                arguments |= arguments.pop(name)
-        return Model(factory, Declaration.of(body, copy.deepcopy(arguments), options), False)
+        arguments = copy.deepcopy(_arguments_by_name(body, args, kwargs))
+        return Model(factory, Declaration.of(body, arguments, options), q_replaced=False)
 
     return factory
 
 
+def _arguments_by_name(body: Callable[..., object], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments of a call of `body`, with its defaults."""
+    signature = inspect.signature(body)
+    call = signature.bind(*args, **kwargs)
+    call.apply_defaults()
+    arguments = dict(call.arguments)
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            arguments |= arguments.pop(name)
+    return arguments
+
+
 def _rebuild(factory: Callable[..., Model], arguments: Mapping[str, Any], *q: MeanField | None) -> Model:
+    """Pickles name this function. They pass a `q`, which may be None, only for a model from `with_q`."""
     built = factory(**arguments)
     return built.with_q(*q) if q else built
 
@@ -58,8 +84,9 @@ def _rebuild(factory: Callable[..., Model], arguments: Mapping[str, Any], *q: Me
 class Model:
     """An immutable model: a body, its arguments, and Q."""
 
-    def __init__(self, factory: Callable[..., Model], declaration: Declaration, swapped: bool) -> None:
-        self._factory, self._declaration, self._swapped = factory, declaration, swapped
+    def __init__(self, factory: Callable[..., Model], declaration: Declaration, q_replaced: bool) -> None:
+        """`factory` is the decorated function. `q_replaced` tells that Q came from `with_q`, and not from that."""
+        self._factory, self._declaration, self._q_replaced = factory, declaration, q_replaced
 
     @property
     def declaration(self) -> Declaration:
@@ -78,19 +105,42 @@ class Model:
         """None if it is chosen automatically."""
         return self._declaration.q
 
-    def with_q(self, q: MeanField | None) -> Model:
+    def with_q(self, q: MeanField | Block | None) -> Model:
         """The same P under another Q."""
-        return Model(self._factory, replace(self._declaration, q=as_q(q)), True)
+        return Model(self._factory, replace(self._declaration, q=as_q(q)), q_replaced=True)
 
     def with_arguments(self, **changes: Any) -> Model:
-        factory, arguments, *q = self.__reduce__()[1]
-        return _rebuild(factory, arguments | changes, *q)
+        """The same model with other values for some of its body's arguments."""
+        changed = self._factory(**{**self.arguments, **changes})
+        return changed.with_q(self.q) if self._q_replaced else changed
 
     def explain(self, X: Any) -> Explanation:
         """The factors, plates and Q for this data, the update that each variable gets, and its cost."""
-        return explain(Schema.settle(self._declaration, X)[0].plan)
+        schema, _ = read(self._declaration, X)
+        return explain(schema.plan)
 
-    def fit(self, X: Any, **options: Any) -> Fitted:
+    @lists_its_options("fit")
+    def fit(
+        self,
+        X: Any,
+        *,
+        max_iter: int = Options.max_iter,
+        tol: float = Options.tol,
+        n_init: int = Options.n_init,
+        random_state: Seed = None,
+        init: ParameterValues | None = None,
+        fixed: Sequence[str] = (),
+        sample_weight: ArrayLike | None = None,
+        smoothing: float = Options.smoothing,
+        dtype: DTypeLike = Options.dtype,
+        progress: bool | None = None,
+        sweeps: int = Options.sweeps,
+        infer_sweeps: int = Options.infer_sweeps,
+        infer_tol: float = Options.infer_tol,
+        checkpoint: FilePath | None = None,
+        checkpoint_every: float = Options.checkpoint_every,
+        distributed: bool = Options.distributed,
+    ) -> Fitted[Model]:
         """Learn the parameters by variational EM.
 
         Args:
@@ -111,43 +161,100 @@ class Model:
             checkpoint_every: The seconds between checkpoints; 60. One is also written when the fit ends or is stopped.
             distributed: Under `jax.distributed`, fit one model to all processes' X; true. If false, each fits its own.
         """
-        return Fitted(self, fit_groups(self, X, None, Options.of(options))[0])
+        options = Options.among(locals())
+        (state,) = fit_groups(self._declaration, X, None, options)
+        return Fitted(self, state)
 
-    def fit_groups(self, X: Any, groups: Sequence[np.ndarray], **options: Any) -> list[Fitted]:
+    @lists_its_options("fit_groups")
+    def fit_groups(
+        self,
+        X: Any,
+        groups: Sequence[Group],
+        *,
+        max_iter: int = Options.max_iter,
+        tol: float = Options.tol,
+        n_init: int = Options.n_init,
+        random_state: Seed = None,
+        init: ParameterValues | Sequence[ParameterValues] | None = None,
+        fixed: Sequence[str] = (),
+        sample_weight: ArrayLike | None = None,
+        smoothing: float = Options.smoothing,
+        dtype: DTypeLike = Options.dtype,
+        progress: bool | None = None,
+        sweeps: int = Options.sweeps,
+        infer_sweeps: int = Options.infer_sweeps,
+        infer_tol: float = Options.infer_tol,
+        checkpoint: FilePath | None = None,
+        checkpoint_every: float = Options.checkpoint_every,
+        distributed: bool = Options.distributed,
+    ) -> list[Fitted[Model]]:
         """One fit for each array of sample indices. They share categories, sizes, Q and compiled code.
 
         A group picks samples as `X[group]` does, so it may be a mask, and an index that is repeated counts as often.
-        `init` may be a list with one dict for each group.
+        The options are those of `fit`, and `init` may be a list with one dict for each group.
         """
-        return [Fitted(self, bound) for bound in fit_groups(self, X, list(groups), Options.of(options))]
+        options = Options.among(locals())
+        return [Fitted(self, state) for state in fit_groups(self._declaration, X, list(groups), options)]
 
-    def partial_fit(self, X: Any, decay: float = 0.7, sweeps: int = 20, **options: Any) -> Fitted:
+    @lists_its_options("Model.partial_fit")
+    def partial_fit(
+        self,
+        X: Any,
+        decay: float = STEPWISE_DECAY,
+        sweeps: int = STEPWISE_SWEEPS,
+        *,
+        random_state: Seed = None,
+        init: ParameterValues | None = None,
+        fixed: Sequence[str] = (),
+        sample_weight: ArrayLike | None = None,
+        smoothing: float = Options.smoothing,
+        dtype: DTypeLike = Options.dtype,
+        infer_sweeps: int = Options.infer_sweeps,
+        infer_tol: float = Options.infer_tol,
+        distributed: bool = Options.distributed,
+    ) -> Fitted[Model]:
         """Start stepwise EM on a first batch, which settles sizes, categories and scale.
 
-        It takes `Fitted.partial_fit`'s options, and `init`, `random_state`, `dtype`, `infer_sweeps` and `infer_tol`.
+        `Fitted.partial_fit` takes the further batches, and describes `decay`. The other options are those of `fit`.
         """
-        checked = Options.of(options | {"sweeps": sweeps}, "Model.partial_fit")
-        (start,) = fit_groups(self, X, None, replace(checked, max_iter=0, sweeps=1))
-        nothing_seen = replace(start.run, extent=(0.0, 0.0))
-        return Fitted(self, fit_batch(replace(start, run=nothing_seen), X, checked, decay))
+        options = Options.among(locals())
+        return Fitted(self, fit_first_batch(self._declaration, X, options, decay))
 
-    def with_params(self, params: Mapping[str, Any], **options: Any) -> Fitted:
-        """A `Fitted` with these parameters. Of `fit`'s options, it takes `dtype`, `infer_sweeps` and `infer_tol`."""
-        return Known(self, params, Options.of(options, "with_params"))
+    @lists_its_options("with_params")
+    def with_params(
+        self,
+        params: ParameterValues,
+        *,
+        dtype: DTypeLike = Options.dtype,
+        infer_sweeps: int = Options.infer_sweeps,
+        infer_tol: float = Options.infer_tol,
+    ) -> Fitted[Model]:
+        """A `Fitted` with these parameters. The first data that it sees settles its categories.
+
+        The options are those of `fit`.
+        """
+        options = Options.among(locals())
+        with engine_settings():
+            return Fitted(self, None, KnownParameters.checked(self._declaration, params, options))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._factory, dict(self.arguments), *[self.q] * self._swapped)
+        if self._q_replaced:
+            return _rebuild, (self._factory, dict(self.arguments), self.q)
+        return _rebuild, (self._factory, dict(self.arguments))
 
-    def __deepcopy__(self, _: Any) -> Model:
+    def __deepcopy__(self, memo: dict[int, object]) -> Model:
         return self
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Model) and (self._factory, self.q) == (other._factory, other.q)
-        return same and joblib.hash(dict(self.arguments)) == joblib.hash(dict(other.arguments))  # type: ignore[attr-defined]
+        if not isinstance(other, Model) or (self._factory, self.q) != (other._factory, other.q):
+            return False
+        # Arguments may be arrays, which `==` does not compare as wholes.
+        return joblib.hash(dict(self.arguments)) == joblib.hash(dict(other.arguments))
 
     def __hash__(self) -> int:
         return hash((self._factory, self.q))
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
-        return f"{self.name}({arguments})" + f".with_q({self.q})" * self._swapped
+        call = f"{self.name}({arguments})"
+        return f"{call}.with_q({self.q})" if self._q_replaced else call

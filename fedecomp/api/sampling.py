@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpyro.distributions import constraints
 
 from fedecomp.api.held import axes_of, read_held
-from fedecomp.api.results import FitState
 from fedecomp.api.schema import Schema
+from fedecomp.api.state import FitState
 from fedecomp.data import Input
 from fedecomp.density.links import evaluate
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.kernels import inline_jit
-from fedecomp.graph import KEY, Graph, Variable, is_lagged, lagged, trace
+from fedecomp.families import support_of
+from fedecomp.graph import KEY, Fingerprint, Graph, Variable, is_lagged, lagged, trace
 from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
 
 Values = dict[str, Tensor]
@@ -100,18 +99,12 @@ def _forward(
     return drawn
 
 
-@dataclass(frozen=True)
-class _Program:
-    """A graph that was traced for sampling. It is equal to any other that draws the same."""
-
-    digest: str
-    graph: Graph = field(compare=False)
-
-
 @cached
-def _sampler(program: _Program, names: tuple[str, ...], sizes: tuple[tuple[str, int], ...]) -> Callable[..., Values]:
+def _sampler(
+    fingerprint: Fingerprint, names: tuple[str, ...], sizes: tuple[tuple[str, int], ...]
+) -> Callable[..., Values]:
     """The compiled draw of these variables, from the values of all others and a seed."""
-    graph = program.graph
+    graph = fingerprint.graph
     variables = [graph.declared[name] for name in names]
 
     def run(values: Values, seed: Any) -> Values:
@@ -154,26 +147,26 @@ def _lengths(schema: Schema, sizes: Mapping[str, int], held: Mapping[str, int]) 
 
 
 def draw_samples(
-    bound: FitState, count: int, sizes: Mapping[str, int], given: Any, rng: np.random.Generator
+    state: FitState, count: int, sizes: Mapping[str, int], given: Any, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """Every variable of `count` samples. Those that `given` names are held at its values."""
-    schema = bound.schema
+    schema = state.schema
     held = read_held(schema, given, count)
     dims = {plate_dim(plate): n for plate, n in _lengths(schema, sizes, held.lengths).items()}
     graph = trace(schema.declaration, schema.sizes, sampling=True)
     local = {name: variable for name, variable in graph.declared.items() if not variable.shared}
     drawn = tuple(name for name in local if name not in held.values)
     for name in drawn:
-        if local[name].per_sample and (name, "") not in graph.draws and local[name].support is not constraints.simplex:
+        if local[name].per_sample and (name, "") not in graph.draws and not support_of(local[name].support).is_simplex:
             raise DeclarationError(
                 f"The per-sample {name!r} has a flat prior, which cannot be drawn from. "
                 "Give it prior=, or pass its values in given=."
             )
-    values = {name: Tensor(value, graph[name].dims) for name, value in bound.run.params.values.items()}
+    values = {name: Tensor(value, graph[name].dims) for name, value in state.run.params.values.items()}
     values |= {dim: Tensor(np.arange(n), (dim,)) for dim, n in dims.items()}
     for name, tensor in held.values.items():
         values |= _with_copies(local[name], tensor)
-    sampler = _sampler(_Program(graph.digest, graph), drawn, (*dims.items(), (SAMPLE, count)))
+    sampler = _sampler(Fingerprint(graph), drawn, (*dims.items(), (SAMPLE, count)))
     values |= jax.device_get(sampler(values, rng.integers(2**63)))
     inputs = (*held.inputs, *schema.inputs)
     return {name: _for_user(schema, inputs, variable, values[name]) for name, variable in local.items()}

@@ -1,128 +1,98 @@
-"""Saving fits, and restoring them for a model."""
+"""The states of fits as a file's header and arrays, and back. docs/saving.md describes the header."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from fedecomp import storage
-from fedecomp.api.results import FitState
 from fedecomp.api.schema import KnownSizes, Schema, plan_for
+from fedecomp.api.state import FitState
 from fedecomp.data import Input
+from fedecomp.data.inputs import Label
 from fedecomp.errors import DeclarationError, FormatError, LimitError
+from fedecomp.graph import Graph, trace
 from fedecomp.inference.infer import Accuracy
-from fedecomp.language import Block, MeanField
+from fedecomp.language import Declaration
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
-from fedecomp.storage import migrations
-
-if TYPE_CHECKING:
-    from fedecomp.api.model import Model
-
-Path = str | os.PathLike[str]
+from fedecomp.storage import Arrays, FilePath, Record
+from fedecomp.storage.migrations import may_hold_invalid_q, upgrade_header
 
 
-def _blocks(q: MeanField | None) -> list[Any] | None:
-    return None if q is None else [[block.kind, list(block.names)] for block in q.blocks]
+def save_fits(path: FilePath, states: Sequence[FitState], classes: Sequence[Label | None] | None = None) -> None:
+    arrays = Arrays()
+    storage.write(path, encode_fits(states, arrays, classes), arrays)
 
 
-def stored_q(blocks: Sequence[Any] | None) -> MeanField | None:
-    return None if blocks is None else MeanField(tuple(Block(kind, tuple(names)) for kind, names in blocks))
-
-
-def header_of(
-    model: Model, bounds: Sequence[FitState], arrays: storage.Arrays, classes: Sequence[Any] | None = None
-) -> dict[str, Any]:
-    """Of fits that share a schema: one, or one for each class."""
-    bound = bounds[0]
-    schema, plan = bound.schema, bound.schema.plan
+def encode_fits(states: Sequence[FitState], arrays: Arrays, classes: Sequence[Label | None] | None = None) -> Record:
+    """The header for one fit, or for one fit for each class. The fits must share their schema."""
+    first = states[0]
+    schema = first.schema
+    declaration, plan = schema.declaration, schema.plan
     with engine_settings():
-        fingerprint = storage.fingerprint(plan, bound.run.params, arrays)
+        fingerprint = storage.encode_fingerprint(plan, first.run.params, arrays)
     return {
         "version": storage.VERSION,
         "model": {
-            "name": model.name,
-            "module": model.declaration.body.__module__,
-            "arguments": {name: storage.encode_value(value, arrays) for name, value in model.arguments.items()},
-            "q": _blocks(model.q),
+            "name": declaration.name,
+            "module": declaration.body.__module__,
+            "arguments": {name: storage.encode_value(value, arrays) for name, value in declaration.arguments.items()},
+            "q": storage.encode_q(declaration.q),
         },
-        "graph": storage.signature(plan.graph),
-        "fingerprint": fingerprint,
-        "q": _blocks(plan.q),
-        "order": [list(block.discrete) for block in plan.blocks],
+        **fingerprint,
+        "q": storage.encode_q(plan.q),
+        "order": _chain_rule_order(plan),
         "sizes": dict(plan.graph.sizes),
         "whole": list(schema.sizes.whole),
         "inputs": [asdict(spec) for spec in schema.inputs],
         "lengths": None if schema.lengths is None else dict(schema.lengths),
-        "dtype": bound.dtype.name,
-        "accuracy": asdict(bound.accuracy),
-        "fits": [storage.encode_run(fit.run, arrays) for fit in bounds],
+        "dtype": first.dtype.name,
+        "accuracy": asdict(first.accuracy),
+        "fits": [storage.encode_run(state.run, arrays) for state in states],
         "classes": storage.encode_value(classes, arrays),
     }
 
 
-def save(path: Path, model: Model, bounds: Sequence[FitState], classes: Sequence[Any] | None = None) -> None:
-    arrays = storage.Arrays()
-    storage.write(path, header_of(model, bounds, arrays, classes), arrays)
+def decode_fits(declaration: Declaration, header: Record, arrays: Arrays, path: FilePath) -> list[FitState]:
+    """The stored fits, under the stored Q. The declaration is checked against the stored fingerprint."""
+    with engine_settings():
+        graph = trace(declaration, KnownSizes(header["sizes"], header["whole"]))
+        # Another model may not even allow the stored Q, so the check uses its own.
+        storage.check_fingerprint(header, arrays, plan_for(graph, declaration.q), path)
+        plan = _stored_plan(graph, header, path)
+    as_fitted = replace(declaration, q=storage.decode_q(header["model"]["q"]))
+    schema = Schema(as_fitted, plan, tuple(Input(**spec) for spec in header["inputs"]), header["lengths"])
+    accuracy, dtype = Accuracy(**header["accuracy"]), np.dtype(header["dtype"])
+    return [FitState(schema, storage.decode_run(record, arrays), accuracy, dtype) for record in header["fits"]]
 
 
-def check_model(header: Mapping[str, Any], arrays: storage.Arrays, plan: Plan, path: Path) -> None:
-    stored, found = header["graph"], storage.signature(plan.graph)
-    for name in {**stored, **found}:
-        if stored.get(name) != found.get(name) or list(stored).index(name) != list(found).index(name):
-            raise FormatError(
-                f"{path} holds a fit of another model than {plan.graph.name}: there {name!r} is "
-                f"{stored.get(name, 'absent')}, and here it is {found.get(name, 'absent')}, or it is "
-                "declared in another "
-                "place. Pass the model that was fitted, with the same arguments."
-            )
-    params = storage.decode_run(header["fits"][0], arrays).params
-    if header["version"] == 1:
-        difference = migrations.checksum_difference(arrays[header["checksums"]], plan, params)
-    else:
-        difference = storage.difference(header["fingerprint"], arrays, plan, params)
-    if difference is not None:
-        raise FormatError(
-            f"{path} holds a fit of another model: {plan.graph.name} {difference}. "
-            "Pass the model that was fitted, with the same arguments."
-        )
+def _chain_rule_order(plan: Plan) -> list[list[str]]:
+    """By block of Q, the order of the discrete variables, which decides how its entropy is split into terms."""
+    return [list(block.discrete) for block in plan.blocks]
 
 
-def _stored_plan(sizes: KnownSizes, header: Mapping[str, Any], path: Path) -> Plan:
+def _stored_plan(graph: Graph, header: Record, path: FilePath) -> Plan:
     try:
-        plan = plan_for(sizes, stored_q(header["q"]))
+        plan = plan_for(graph, storage.decode_q(header["q"]))
     except (DeclarationError, LimitError):
-        if not migrations.may_hold_invalid_q(header):
+        if not may_hold_invalid_q(header):
             raise
-        return plan_for(sizes, None)
-    if sorted(list(block.discrete) for block in plan.blocks) != sorted(header["order"]):
+        return plan_for(graph, None)
+    if sorted(_chain_rule_order(plan)) != sorted(header["order"]):
         raise FormatError(f"{path} splits the entropy in the order {header['order']}, which this model does not give.")
     return plan
 
 
-def restore(model: Model, header: Mapping[str, Any], arrays: storage.Arrays, path: Path) -> list[FitState]:
-    """The stored fits, under the stored Q."""
-    with engine_settings():
-        sizes = KnownSizes(model.declaration, header["sizes"], header["whole"])
-        inputs = tuple(Input(**spec) for spec in header["inputs"])
-        check_model(header, arrays, plan_for(sizes, model.q), path)
-        plan = _stored_plan(sizes, header, path)
-    schema, accuracy = Schema(model.declaration, plan, inputs, header["lengths"]), Accuracy(**header["accuracy"])
-    return [
-        FitState(schema, storage.decode_run(fit, arrays), accuracy, np.dtype(header["dtype"])) for fit in header["fits"]
-    ]
-
-
-def pickled(model: Model, bound: FitState) -> tuple[dict[str, Any], list[np.ndarray]]:
+def pickled(state: FitState) -> tuple[Record, list[np.ndarray]]:
     """A pickle holds what a saved file holds, so it too outlives changes to the engine."""
-    arrays = storage.Arrays()
-    return header_of(model, [bound], arrays), list(arrays)
+    arrays = Arrays()
+    return encode_fits([state], arrays), list(arrays)
 
 
-def unpickled(model: Model, header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> FitState:
+def unpickled(declaration: Declaration, header: Record, arrays: Sequence[np.ndarray]) -> FitState:
     source = "The pickle"
-    return restore(model, migrations.upgrade_header(header, arrays, source), storage.Arrays(arrays), source)[0]
+    (state,) = decode_fits(declaration, upgrade_header(header, arrays, source), Arrays(arrays), source)
+    return state

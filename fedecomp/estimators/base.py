@@ -10,17 +10,20 @@ from typing import Any, Self
 import numpy as np
 from joblib import wrap_non_picklable_objects
 from joblib.func_inspect import get_func_code
+from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_memory
 
-from fedecomp.api import Fitted, Model, saving
+from fedecomp.api import Fitted, Model
+from fedecomp.api.saving import save_fits
 from fedecomp.data import count_samples
 from fedecomp.data.labels import plain
 from fedecomp.errors import DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
 from fedecomp.estimators.tables import as_data, record_table, shape_hints
 from fedecomp.learning.options import Options
+from fedecomp.storage import FilePath
 
 FIT_OPTIONS = (
     "max_iter",
@@ -67,7 +70,7 @@ class ModelEstimator(BaseEstimator):
     sweeps: int = Options.sweeps
     infer_sweeps: int = Options.infer_sweeps
     infer_tol: float = Options.infer_tol
-    dtype: str = Options.dtype
+    dtype: DTypeLike = Options.dtype
     progress: bool | None = None
     memory: Any = None
 
@@ -88,12 +91,12 @@ class ModelEstimator(BaseEstimator):
                 self.model = self.model.with_arguments(**arguments)
         return self
 
-    def save(self, path: saving.Path) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the fitted models to one file. `fd.load` gives them back by class. To store all, use joblib."""
         check_is_fitted(self, "models_")
         by_class = hasattr(self, "classes_") and getattr(self, "per_class", True)
         classes = list(map(plain, self.classes_)) if by_class else None
-        saving.save(path, self.models_[0].model, [fit.bound() for fit in self.models_], classes)
+        save_fits(path, [fit.state() for fit in self.models_], classes)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

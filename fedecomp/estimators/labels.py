@@ -12,7 +12,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 
-from fedecomp.api.fitting import checked_weights
+from fedecomp.api.corpora import checked_weights
 from fedecomp.data.tables import as_column
 from fedecomp.errors import DataError
 

@@ -1,6 +1,7 @@
 """The factor graph of a declaration, found by tracing its body with JAX."""
 
 from fedecomp.graph.elements import is_additive
+from fedecomp.graph.fingerprints import Fingerprint
 from fedecomp.graph.forms import Form, form_of, interacts, selection
 from fedecomp.graph.indexing import check_indices
 from fedecomp.graph.program import Link
@@ -11,6 +12,7 @@ from fedecomp.graph.tracing import KEY, Sizes, parameter_shapes, trace
 __all__ = [
     "KEY",
     "Factor",
+    "Fingerprint",
     "Form",
     "Graph",
     "Link",

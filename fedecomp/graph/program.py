@@ -16,7 +16,7 @@ from jax.extend import core
 from fedecomp.graph.calls import may_leave_table
 from fedecomp.graph.concrete import NUMPY, fold
 from fedecomp.graph.derivatives import with_explicit_jacobian
-from fedecomp.graph.fingerprints import Fingerprint
+from fedecomp.graph.hashing import Hasher
 
 Interval = tuple[float, float]
 
@@ -216,12 +216,12 @@ class Program:
         """Equal only for programs that compute the same outputs, and their derivatives, in the same way."""
         ops, leaves = self.needs(self.outputs)
         wiring = [(op.inputs, op.outputs, op.may_leave_table) for op in ops]
-        fingerprint = Fingerprint()
-        fingerprint.add(repr((self.outputs, self.inputs, self.shapes, self.dtypes, wiring)))
+        hasher = Hasher()
+        hasher.add(repr((self.outputs, self.inputs, self.shapes, self.dtypes, wiring)))
         for op in ops:
-            fingerprint.add_operation(op.primitive, op.params)
-        fingerprint.add([self.constants[leaf] for leaf in sorted(leaves.intersection(self.constants))])
-        return fingerprint.hexdigest()
+            hasher.add_operation(op.primitive, op.params)
+        hasher.add([self.constants[leaf] for leaf in sorted(leaves.intersection(self.constants))])
+        return hasher.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from fedecomp.families import Family
-from fedecomp.graph.fingerprints import Fingerprint
 from fedecomp.graph.opening import opened
 from fedecomp.graph.program import Interval, Link, Program
 from fedecomp.graph.reads import Read, reads
@@ -215,25 +213,6 @@ class Graph:
     def ranges(self) -> dict[str, Interval]:
         """The least and greatest value of every index that the graph alone bounds."""
         return index_ranges(self.variables.values(), self.plates)
-
-    @cached_property
-    def digest(self) -> str:
-        """Equal for graphs that can share compiled code. It holds within one process, while the graphs exist."""
-        fingerprint = Fingerprint()
-        with engine_settings():
-            fingerprint.add((self.name, self.program.digest(), self.plates, self.sizes))
-        for variable in self.declared.values():
-            fingerprint.add(vars(variable) | {"support": _parts(variable.support)})
-        for f in self.factors:
-            limits = {argument: _parts(constraint) for argument, constraint in f.constraints.items()}
-            fingerprint.add((f.variable.name, f.step, f.distribution, id(f.family), list(f.arguments), limits))
-        return fingerprint.hexdigest()
-
-
-def _parts(constraint: Any) -> Any:
-    """A constraint's class and bounds."""
-    leaves, structure = jax.tree.flatten(constraint)
-    return type(constraint), repr(structure), leaves
 
 
 def index_ranges(variables: Iterable[Variable], plates: Mapping[str, int | None]) -> dict[str, Interval]:

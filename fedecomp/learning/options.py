@@ -1,40 +1,45 @@
-"""The options of a fit."""
+"""The options of a fit: their defaults, which are written only here, and their checks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from os import PathLike
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from fedecomp.inference.infer import Accuracy
 
-_OF_A_STEP = ("fixed", "sample_weight", "smoothing", "sweeps", "distributed")
-_OF_RESULTS = ("dtype", "infer_sweeps", "infer_tol")
-# The options of the calls that do not take them all.
-_APPLICABLE = {
-    "Fitted.partial_fit": _OF_A_STEP,
-    "Model.partial_fit": (*_OF_A_STEP, "init", "random_state", *_OF_RESULTS),
-    "with_params": _OF_RESULTS,
-}
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+Seed = int | np.random.Generator | np.random.RandomState | None
+# Values for shared parameters, by name.
+ParameterValues = Mapping[str, ArrayLike]
+
+# The defaults of `partial_fit`. A batch is seen only once, so its Q gets more sweeps than in a step of `fit`.
+STEPWISE_DECAY = 0.7
+STEPWISE_SWEEPS = 20
 
 
 @dataclass(frozen=True)
 class Options:
-    """See `Model.fit`."""
+    """The checked options of one call. `Model.fit` describes each."""
 
     max_iter: int = 100
     tol: float = 1e-4
     n_init: int = 1
-    random_state: Any = None
-    init: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
+    random_state: Seed = None
+    init: ParameterValues | Sequence[ParameterValues] | None = None
     fixed: Sequence[str] = ()
-    sample_weight: Any = None
+    sample_weight: ArrayLike | None = None
     smoothing: float = 0.01
-    dtype: Any = "float64"
+    dtype: DTypeLike = "float64"
     progress: bool | None = None
     sweeps: int = 1
     infer_sweeps: int = Accuracy.sweeps
@@ -44,20 +49,21 @@ class Options:
     distributed: bool = True
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], call: str = "fit") -> Options:
-        """The options of a `call`, which must all apply to it."""
-        known = _APPLICABLE.get(call, [field.name for field in fields(cls)])
-        if unknown := [name for name in options if name not in known]:
-            raise TypeError(f"There is no option {unknown[0]!r} in {call}. Its options are {', '.join(known)}.")
-        fixed = options.get("fixed") or ()
-        return cls(**{**options, "fixed": (fixed,) if isinstance(fixed, str) else tuple(fixed)})
+    def among(cls, arguments: Mapping[str, Any]) -> Options:
+        """The options among a call's arguments, which a public method passes as its `locals()`."""
+        given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        fixed = given.get("fixed") or ()
+        given["fixed"] = (fixed,) if isinstance(fixed, str) else tuple(fixed)
+        return cls(**given)
 
     def __post_init__(self) -> None:
         for name, least in (("max_iter", 0), ("n_init", 1), ("sweeps", 1), ("infer_sweeps", 1)):
-            if not isinstance(value := getattr(self, name), Integral) or int(value) < least:
+            value = getattr(self, name)
+            if not isinstance(value, Integral) or int(value) < least:
                 raise ValueError(f"{name} must be a whole number from {least}; got {value!r}.")
         for name in ("tol", "smoothing", "infer_tol", "checkpoint_every"):
-            if not isinstance(value := getattr(self, name), Real) or not 0 <= float(value) < np.inf:
+            value = getattr(self, name)
+            if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
                 raise ValueError(f"{name} must be a finite number from 0; got {value!r}.")
         if self.dtype not in ("float64", "float32", np.float64, np.float32):
             raise ValueError(f'dtype must be "float64" or "float32"; got {self.dtype!r}.')
@@ -66,11 +72,28 @@ class Options:
     def accuracy(self) -> Accuracy:
         return Accuracy(int(self.infer_sweeps), float(self.infer_tol))
 
-    def generator(self) -> np.random.Generator:
-        return generator(self.random_state)
+
+def generator(random_state: Seed) -> np.random.Generator:
+    """A generator from None, a seed, or either kind of NumPy generator."""
+    if isinstance(random_state, np.random.RandomState):
+        return np.random.default_rng(random_state.randint(2**31))
+    return np.random.default_rng(random_state)
 
 
-def generator(random_state: Any) -> np.random.Generator:
-    """From None, a seed, or either kind of NumPy generator."""
-    is_legacy = isinstance(random_state, np.random.RandomState)
-    return np.random.default_rng(random_state.randint(2**31) if is_legacy else random_state)
+def lists_its_options(call: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Decorate a public call, so that the `TypeError` for an unknown keyword lists the options that it does take."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        parameters = inspect.signature(function).parameters
+        options = [name for name, parameter in parameters.items() if parameter.default is not parameter.empty]
+
+        @functools.wraps(function)
+        def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            unknown = [name for name in kwargs if name not in parameters]
+            if unknown:
+                raise TypeError(f"There is no option {unknown[0]!r} in {call}. Its options are {', '.join(options)}.")
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate

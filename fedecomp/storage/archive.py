@@ -10,9 +10,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedecomp.errors import FormatError
 from fedecomp.storage.replacing import replacing
+
+FilePath = str | os.PathLike[str]
+# A JSON object: a file's header, or a part of it.
+Record = dict[str, Any]
 
 VERSION = 3
 _FORMAT = "fedecomp"
@@ -26,7 +31,7 @@ _READ_BYTES = 2**20
 class Arrays(list[np.ndarray]):
     """The arrays of one file. The header refers to each by its position."""
 
-    def add(self, array: Any) -> int:
+    def add(self, array: ArrayLike) -> int:
         self.append(np.asarray(array))
         return len(self) - 1
 
@@ -41,7 +46,7 @@ def _seal(file: BinaryIO) -> bytes:
     return digest.hexdigest().encode()
 
 
-def write(path: str | os.PathLike[str], header: dict[str, Any], arrays: Arrays, like: Path | None = None) -> None:
+def write(path: FilePath, header: Record, arrays: Arrays, like: Path | None = None) -> None:
     """The file gets the permissions of the one that it replaces, or those of `like`."""
     text = json.dumps({"format": _FORMAT, "version": VERSION, "arrays": len(arrays), **header}, indent=1)
     with replacing(path, like) as file:
@@ -54,7 +59,7 @@ def write(path: str | os.PathLike[str], header: dict[str, Any], arrays: Arrays, 
         file.write(_seal(file))
 
 
-def _unpack(file: BinaryIO) -> tuple[dict[str, Any], Arrays]:
+def _unpack(file: BinaryIO) -> tuple[Record, Arrays]:
     with zipfile.ZipFile(file) as archive:
         header = json.loads(archive.read(_HEADER))
         if header["format"] != _FORMAT:
@@ -70,7 +75,7 @@ def _unpack(file: BinaryIO) -> tuple[dict[str, Any], Arrays]:
         return header, Arrays(np.lib.format.read_array(member, allow_pickle=False) for member in members)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+def read(path: FilePath) -> tuple[Record, Arrays]:
     """The header as it was written, in whichever version, and the arrays."""
     with Path(path).open("rb") as file:
         try:

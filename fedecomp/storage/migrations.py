@@ -1,31 +1,32 @@
 """Bringing what earlier releases saved up to date: files, checkpoints, and pickles of fits and estimators.
 
 Release 0.1.0 wrote format version 1, and 0.2.0 version 2. Their pickles also name `api.fitted._restore`,
-`api.known.Known`, `api.known._restore`, `api.model._rebuild` and `learning.options.Options`, which must stay where
-they are.
+`api.known.Known`, `api.known._restore`, `api.model._rebuild`, `learning.options.Options`, `language.q.MeanField` and
+`Block`, `terms.columns.Column` and `Place`, and the classes of `estimators`. All these must stay where they are.
 """
 
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
 
 from fedecomp.density.state import Parameters
 from fedecomp.errors import FormatError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.carried import Carried, StackedQ, unstacked
 from fedecomp.execution.kernels import parameter_jit
+from fedecomp.families import support_of
 from fedecomp.graph import lagged
 from fedecomp.learning.em import Run, Trainer
 from fedecomp.plan import Plan
-from fedecomp.storage import archive
-from fedecomp.tensors import SAMPLE, Tensor, is_plate
+from fedecomp.storage.archive import VERSION, Arrays, FilePath, Record
+from fedecomp.storage.archive import read as read_as_written
+from fedecomp.tensors import SAMPLE, Array, Tensor, is_plate
 
 # Version 1 did arithmetic on states in float32.
 _CHECKSUM_TOLERANCE = 1e-6
@@ -35,18 +36,18 @@ _OBJECTIVE_TOLERANCE = {8: 1e-8, 4: 1e-5}
 _SMOOTHING = 0.01
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], archive.Arrays]:
+def read(path: FilePath) -> tuple[Record, Arrays]:
     """A file of any version, with its header upgraded."""
-    header, arrays = archive.read(path)
+    header, arrays = read_as_written(path)
     return upgrade_header(header, arrays, path), arrays
 
 
-def upgrade_header(header: Mapping[str, Any], arrays: Sequence[np.ndarray], source: object) -> dict[str, Any]:
+def upgrade_header(header: Record, arrays: Sequence[np.ndarray], source: FilePath) -> Record:
     """The header of a file or pickle, with the keys of the present version. `version` still says which wrote it."""
     version = header.get("version", 1)
-    if version > archive.VERSION:
+    if version > VERSION:
         raise FormatError(
-            f"{source} has format version {version}, newer than the {archive.VERSION} that this fedecomp reads. "
+            f"{source} has format version {version}, newer than the {VERSION} that this fedecomp reads. "
             "Upgrade fedecomp."
         )
     try:
@@ -59,15 +60,15 @@ def upgrade_header(header: Mapping[str, Any], arrays: Sequence[np.ndarray], sour
         raise FormatError(f"{source} is damaged: its header lacks {error}.") from error
 
 
-def _from_version_2(header: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_2(header: Record) -> Record:
     """Its fits inferred Q from one start, and whatever was trained on their terms relies on that."""
     return {**header, "accuracy": header["accuracy"] | {"starts": 1}}
 
 
-def _from_version_1(header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> dict[str, Any]:
+def _from_version_1(header: Record, arrays: Sequence[np.ndarray]) -> Record:
     progress = header.get("progress")
 
-    def upgraded_run(record: Mapping[str, Any]) -> dict[str, Any]:
+    def upgraded_run(record: Record) -> Record:
         if record["converged"]:
             reason = "converged" if len(arrays[record["history"]]) else "with_params"
         else:
@@ -94,39 +95,42 @@ def _from_version_1(header: Mapping[str, Any], arrays: Sequence[np.ndarray]) -> 
     return upgraded
 
 
-def may_hold_invalid_q(header: Mapping[str, Any]) -> bool:
+def may_hold_invalid_q(header: Record) -> bool:
     """Version 1 could choose a Q with a block that was not exact. Such a fit opens under today's automatic Q."""
     return header["version"] == 1 and header["model"]["q"] is None
 
 
 @cached
-def _prober(plan: Plan) -> Any:
+def _prober(plan: Plan) -> Callable[[Mapping[str, Array], int], list[jax.Array]]:
+    """A weighted sum of each factor's arguments. `end` is 0 for every variable's first state, or 1 for its last."""
     graph = plan.graph
 
-    def probe(values: Mapping[str, Any], end: Any) -> list[Any]:
+    def probe(values: Mapping[str, Array], end: Array) -> list[jax.Array]:
         states = {name: jnp.full(v.shape, end * (v.states - 1)) for name, v in graph.variables.items() if v.states}
         inputs = {step: x for name, x in {**values, **states}.items() for step in (name, lagged(name))}
-        links = (
-            [jnp.ravel(graph.program.run(link.node, inputs, {})) for link in factor.links] for factor in graph.factors
-        )
-        return [sum(x @ np.linspace(1, 2, x.size) for x in arguments) for arguments in links]
+        sums = []
+        for factor in graph.factors:
+            arguments = [jnp.ravel(graph.program.run(link.node, inputs, {})) for link in factor.links]
+            sums.append(jnp.asarray(sum(x @ np.linspace(1, 2, x.size) for x in arguments)))
+        return sums
 
     return parameter_jit(plan, probe)
 
 
-def checksum_difference(stored: np.ndarray, plan: Plan, params: Parameters) -> str | None:
-    """Version 1's check of a body: in what it departs from the `stored` checksums, or None.
+def agreeing_factors_in_version_1(stored: np.ndarray, plan: Plan, params: Parameters) -> np.ndarray:
+    """(factors,): whether each factor gives the checksums that version 1 stored, which are (2, factors).
 
-    They are (2, factors): a weighted sum of each factor's arguments, with discrete variables in their first or last
-    state and others at their stored or typical values. Sums that are not finite depended on NumPyro's validation.
+    Shared parameters take their fitted values. Other continuous variables take their locations, plus one scale if they
+    are real. Sums that are not finite depended on NumPyro's validation, and are not compared.
     """
-    graph = plan.graph
-    typical = {name: x for name, x in params.locations.items() if not graph[name].states}
-    values = {name: x + params.scales[name] * (graph[name].support is constraints.real) for name, x in typical.items()}
+    values = {}
+    for name, location in params.locations.items():
+        variable = plan.graph[name]
+        if not variable.states:
+            values[name] = location + params.scales[name] * support_of(variable.support).is_real
     found = np.array([_prober(plan)(values | params.values, end) for end in (0, 1)])
     comparable = np.isfinite(found) & np.isfinite(stored)
-    agree = (np.isclose(found, stored, rtol=_CHECKSUM_TOLERANCE, atol=1e-300) | ~comparable).all(0)
-    return None if agree.all() else f"computes the arguments of {graph.factors[agree.argmin()].name!r} in another way"
+    return (np.isclose(found, stored, rtol=_CHECKSUM_TOLERANCE, atol=1e-300) | ~comparable).all(0)
 
 
 def verified_beliefs(

@@ -1,17 +1,18 @@
-"""Runs and plain values as JSON that refers to arrays."""
+"""Runs, Q and plain values as JSON that refers to arrays."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedecomp.density.state import Parameters
+from fedecomp.language import Block, MeanField
 from fedecomp.learning.em import Run
 from fedecomp.learning.m_step.updates import Uncertainty
-from fedecomp.storage.archive import Arrays
-from fedecomp.tensors import Tensor
+from fedecomp.storage.archive import Arrays, Record
+from fedecomp.tensors import Array, Tensor
 
 
 def encode_value(value: Any, arrays: Arrays) -> Any:
@@ -42,19 +43,31 @@ def decode_value(record: Any, arrays: Arrays) -> Any:
     return {"list": list, "tuple": tuple}[kind](decode_value(item, arrays) for item in content)
 
 
-def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
-    def each(named: Mapping[str, Any]) -> dict[str, int]:
+def encode_q(q: MeanField | None) -> list[Any] | None:
+    return None if q is None else [[block.kind, list(block.names)] for block in q.blocks]
+
+
+def decode_q(record: Sequence[Any] | None) -> MeanField | None:
+    return None if record is None else MeanField(tuple(Block(kind, tuple(names)) for kind, names in record))
+
+
+def encode_run(run: Run, arrays: Arrays) -> Record:
+    def by_name(named: Mapping[str, Array]) -> dict[str, int]:
         return {name: arrays.add(array) for name, array in named.items()}
+
+    def in_order(listed: Sequence[Array]) -> list[int]:
+        return [arrays.add(array) for array in listed]
 
     params = run.params
     return {
-        "params": each(params.values),
-        "typical": each(params.locations),
-        "units": each(params.scales),
-        "deviations": each(params.deviations),
-        "moments": {name: list(map(arrays.add, moments)) for name, moments in params.moments.items()},
+        "params": by_name(params.values),
+        "typical": by_name(params.locations),
+        "units": by_name(params.scales),
+        "deviations": by_name(params.deviations),
+        "moments": {name: in_order(moments) for name, moments in params.moments.items()},
         "posteriors": {
-            name: [float(p.expected_log_q), list(map(arrays.add, p.arrays))] for name, p in run.posteriors.items()
+            name: [float(posterior.expected_log_q), in_order(posterior.arrays)]
+            for name, posterior in run.posteriors.items()
         },
         "history": arrays.add(np.array(run.history, np.float64)),
         "stop_reason": run.stop_reason,
@@ -66,22 +79,32 @@ def encode_run(run: Run, arrays: Arrays) -> dict[str, Any]:
     }
 
 
-def decode_run(record: Mapping[str, Any], arrays: Arrays) -> Run:
-    values, typical, units, deviations = (
-        {name: arrays[i] for name, i in record[key].items()} for key in ("params", "typical", "units", "deviations")
+def decode_run(record: Record, arrays: Arrays) -> Run:
+    def by_name(key: str) -> dict[str, Array]:
+        return {name: arrays[position] for name, position in record[key].items()}
+
+    def in_order(positions: Sequence[int]) -> tuple[Array, ...]:
+        return tuple(arrays[position] for position in positions)
+
+    params = Parameters(
+        values=by_name("params"),
+        moments={name: in_order(positions) for name, positions in record["moments"].items()},
+        deviations=by_name("deviations"),
+        locations=by_name("typical"),
+        scales=by_name("units"),
     )
-    moments = {name: tuple(arrays[i] for i in found) for name, found in record["moments"].items()}
+    posteriors = {
+        name: Uncertainty(expected_log_q, in_order(positions))
+        for name, (expected_log_q, positions) in record["posteriors"].items()
+    }
     return Run(
-        Parameters(values, moments, deviations, typical, units),
-        {
-            name: Uncertainty(entropy, tuple(arrays[i] for i in found))
-            for name, (entropy, found) in record["posteriors"].items()
-        },
-        tuple(arrays[record["history"]].tolist()),
-        record["stop_reason"],
-        [Tensor(arrays[i], tuple(dims)) for dims, i in record["statistics"]],
-        tuple(record["extent"]),
-        record["missing"],
-        tuple(record["fixed"]),
-        record["smoothing"],
+        params,
+        posteriors,
+        history=tuple(arrays[record["history"]].tolist()),
+        stop_reason=record["stop_reason"],
+        statistics=[Tensor(arrays[position], tuple(dims)) for dims, position in record["statistics"]],
+        extent=tuple(record["extent"]),
+        missing=record["missing"],
+        fixed=tuple(record["fixed"]),
+        smoothing=record["smoothing"],
     )

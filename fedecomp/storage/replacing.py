@@ -74,8 +74,8 @@ def replacing(path: str | os.PathLike[str], like: Path | None = None) -> Iterato
     It gets the permissions of the file that it replaces, or those of `like`.
     """
     target = Path(path).resolve()
-    model = target if like is None else like
-    old = model.stat() if model.exists() else None
+    template = target if like is None else like
+    old = template.stat() if template.exists() else None
     mode = 0o666 if old is None else 0o600
     _remove_abandoned(target)
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")

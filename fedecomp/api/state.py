@@ -1,0 +1,28 @@
+"""The state of a fit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedecomp.api.schema import Schema
+from fedecomp.inference.infer import Accuracy
+from fedecomp.learning.em import Run
+
+
+@dataclass(frozen=True, eq=False)
+class FitState:
+    """All that a fit is. Every result is a function of this and of `X`, and a file stores exactly this.
+
+    Attributes:
+        schema: The model, its plan, and how data is read. The fits of one `fit_groups` share it.
+        run: What EM returned: the parameters, the history, and the statistics from which `partial_fit` goes on.
+        accuracy: How far a factorised Q is iterated for new samples.
+        dtype: The precision of the work on the samples.
+    """
+
+    schema: Schema
+    run: Run
+    accuracy: Accuracy
+    dtype: np.dtype
