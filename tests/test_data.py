@@ -10,16 +10,16 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from fedecomp.data import Axes, Input, Source, count_samples, stores, take_samples
+from fedecomp.data import Axes, Input, Source, count_samples, slabs, take_samples
 from fedecomp.errors import DataError
 
 POSITIVE = (lambda x: x > 0, "a positive number")
 SIMPLEX = (lambda x: np.isclose(x.sum(-1), 1), "a vector that sums to 1")
 
 
-@pytest.fixture(params=[5, stores.SLAB_CELLS], ids=["small slabs", "one slab"])
+@pytest.fixture(params=[5, slabs.SLAB_CELLS], ids=["small slabs", "one slab"])
 def any_slabs(request, monkeypatch):
-    monkeypatch.setattr(stores, "SLAB_CELLS", request.param)
+    monkeypatch.setattr(slabs, "SLAB_CELLS", request.param)
 
 
 def source(X, axes):

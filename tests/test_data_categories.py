@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from fedecomp.data import Axes, Source, stores, take_samples
+from fedecomp.data import Axes, Source, slabs, take_samples
 from fedecomp.errors import DataError, DeclarationError
 
 
@@ -162,12 +162,12 @@ def random_counts(rng, *shape):
     return rng.poisson(0.7, shape) / 2
 
 
-@pytest.mark.parametrize("slab", [3, stores.SLAB_CELLS])
+@pytest.mark.parametrize("slab", [3, slabs.SLAB_CELLS])
 @pytest.mark.parametrize(
     "form", [np.asarray, list, pd.DataFrame, sparse.csr_matrix, sparse.csc_array, sparse.coo_array, sparse.lil_matrix]
 )
 def test_counts_in_every_form(form, slab, monkeypatch):
-    monkeypatch.setattr(stores, "SLAB_CELLS", slab)
+    monkeypatch.setattr(slabs, "SLAB_CELLS", slab)
     table = random_counts(np.random.default_rng(0), 5, 6)
     table[2] = 0
     check_counts(form(table), table, "token", "token")

@@ -6,7 +6,7 @@ from numpyro.distributions import Normal
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.data import Axes, Source, stores
+from fedecomp.data import Axes, Source, slabs
 from fedecomp.errors import DataError
 
 
@@ -27,11 +27,11 @@ def test_partly_missing_samples_in_views_and_stretches():
     assert not encoded(X[:2]).partly_missing().any()
 
 
-@pytest.mark.parametrize("slab", [7, stores.SLAB_CELLS])
+@pytest.mark.parametrize("slab", [7, slabs.SLAB_CELLS])
 @pytest.mark.parametrize("form", [np.asarray, list, np.ma.masked_invalid])
 @pytest.mark.parametrize("plates", ["a", "b", "ab", "ba", "cab"])
 def test_padding_is_cut_off_as_by_a_loop(plates, form, slab, monkeypatch):
-    monkeypatch.setattr(stores, "SLAB_CELLS", slab)
+    monkeypatch.setattr(slabs, "SLAB_CELLS", slab)
     rng = np.random.default_rng(0)
     X = np.full((12, 4, 3, 2), np.nan)
     for x in X:

@@ -19,7 +19,7 @@ from scipy.special import log_expit
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.api.reading import read
-from fedecomp.data import stores
+from fedecomp.data import slabs
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.processes import Team
 
@@ -51,7 +51,7 @@ def codes(schema, X, name="x"):
     [[2003, 2001, 2002], [3, 1, 2], [99950, 501, 10001], [2, -2, 0], [1, -1, 0], [10, 0, 5], [2**45 + 1, 7, 2**45]],
 )
 def test_whole_numbers_are_labels(values, dtype, repeats, monkeypatch):
-    monkeypatch.setattr(stores, "SLAB_CELLS", 40)
+    monkeypatch.setattr(slabs, "SLAB_CELLS", 40)
     X = np.array(values, dtype).repeat(repeats)
     schema = schema_of(die(), X)
     assert categories(schema) == {"x": tuple(sorted(values))}

@@ -1,8 +1,13 @@
-"""From data as users hold it to checked, padded blocks of numbers.
+"""From data as users hold it to checked, padded arrays.
 
-A `Source` wraps the user's `X` and answers questions about it while a model is traced. `Source.settle` records what
-a fit expects of each input as an `Input`, and `Source.encode` checks data against those and gives a `Dataset`.
-Only `tables` knows pandas, polars and pyarrow, through narwhals.
+1. A `Source` wraps the user's `X`. It finds the part that holds each input (`parts`) and reads that into a store
+   (`reading`, `stores`), which copies no numbers.
+2. While a model is traced, the source answers questions about sizes and categories. `Source.settle` then records what
+   the fit expects of each input, as an `Input`.
+3. `Source.encode` checks the stores against those (`encoding`, `validation`, `bags`) and gives a `Dataset`.
+4. `Dataset.padded` gives some samples as `PaddedArrays`, which the engine reads.
+
+Tables of pandas, polars and pyarrow are read through narwhals, in `tables`.
 """
 
 from fedecomp.data.categories import Categories, Seen

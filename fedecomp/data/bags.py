@@ -1,4 +1,4 @@
-"""An input given as counts: its checks and blocks, from the non-zero cells alone."""
+"""An input given as counts. It is checked and padded from its non-zero cells alone."""
 
 import math
 from collections.abc import Mapping
@@ -6,8 +6,10 @@ from typing import NoReturn
 
 import numpy as np
 
-from fedecomp.data.inputs import Input, PaddedArrays
-from fedecomp.data.stores import Entries, Rows, Store, pick, ranks, slabs
+from fedecomp.data.compressed import Entries
+from fedecomp.data.inputs import NONE_MISSING, Input, PaddedArrays
+from fedecomp.data.slabs import Rows, owners, pick, pick_each, ranks, sample_shape, slabs
+from fedecomp.data.stores import Store
 from fedecomp.errors import DataError
 
 
@@ -15,48 +17,45 @@ class Bags:
     """The checked counts of one input, with one bag for each element of the outer plates. A missing count is 0.
 
     Attributes:
-        largest: Each sample's largest number of non-zeros in a bag.
-        nonzeros: Each sample's number of non-zeros.
+        width: The number of columns of counts in the data.
+        largest: The most non-zeros in any bag of each sample, (samples,).
+        nonzeros: Each sample's number of non-zeros, (samples,).
     """
 
-    missing = 0
+    missing = NONE_MISSING
 
     def __init__(self, spec: Input, store: Store, width: int) -> None:
-        self.spec, self.store, self.width = spec, store, width
-        self.largest, self.nonzeros = np.zeros((2, store.count), np.int64)
-        self._totals = np.zeros(store.count)
         if store.labels is not None:
             raise DataError(
                 f"Input {spec.name!r} is declared as counts, but holds labels such as {store.labels[-1]!r}. Pass one "
                 "column of counts per category, as scikit-learn's CountVectorizer gives them."
             )
+        self.spec = spec
+        self.store = store
+        self.width = width
+        self.largest = np.zeros(store.count, np.int64)
+        self.nonzeros = np.zeros(store.count, np.int64)
+        self._totals = np.zeros(store.count)
         for rows in slabs(range(store.count), store.stored()):
-            self._check(rows)
+            entries = store.entries(rows)
+            if len(entries.values):
+                self._measure(rows, self._checked(rows, entries))
 
-    def _check(self, rows: Rows) -> None:
-        entries = self.store.entries(rows)
-        if not len(entries.values):
-            return
-        if not (entries.values.min() > 0 and entries.values.max() < math.inf):
-            bad = (entries.values < 0) | np.isinf(entries.values)
-            if not self.spec.optional:
-                bad |= np.isnan(entries.values)
-            if bad.any():
-                self._refuse(rows, entries, int(bad.argmax()))
-            entries = _positive(entries)
-        owners = np.arange(len(rows)).repeat(entries.sizes)
-        pick(self._totals, rows)[:] = np.bincount(owners, entries.values.astype(float, copy=False), len(rows))
-        pick(self.nonzeros, rows)[:] = entries.sizes
-        if len(self.spec.axes) == 1:
-            pick(self.largest, rows)[:] = entries.sizes
-        else:
-            sizes = _bag_sizes(owners, entries.positions // self.width)
-            np.maximum.at(pick(self.largest, rows), owners[sizes.cumsum() - 1], sizes)
+    def _checked(self, rows: Rows, entries: Entries) -> Entries:
+        """Refuse what is no count, and return the positive entries."""
+        counts = entries.values
+        if counts.min() > 0 and counts.max() < math.inf:
+            return entries
+        bad = (counts < 0) | np.isinf(counts)
+        if not self.spec.optional:
+            bad |= np.isnan(counts)
+        if bad.any():
+            self._refuse(rows, entries, int(bad.argmax()))
+        return entries.positive()
 
     def _refuse(self, rows: Rows, entries: Entries, at: int) -> NoReturn:
         row = rows[entries.sizes.cumsum().searchsorted(at, "right")]
-        shape = [length if isinstance(length, int) else length[row] for length in self.store.lengths]
-        *outer, column = np.unravel_index(entries.positions[at], shape)
+        *outer, column = np.unravel_index(entries.positions[at], sample_shape(self.store.lengths, row))
         places = [f"{axis} {index}" for axis, index in zip(self.spec.axes, outer, strict=False)]
         places.append(f"column {self.store.columns[column]!r}" if self.store.columns else f"column {column}")
         raise DataError(
@@ -64,47 +63,70 @@ class Bags:
             f"({', '.join(places)}), but expected a finite count from 0. Correct it, or set it to 0."
         )
 
+    def _measure(self, rows: Rows, entries: Entries) -> None:
+        """Note the total count, the number of non-zeros and the largest bag of each of these samples."""
+        sample = owners(entries.sizes)
+        pick(self._totals, rows)[:] = np.bincount(sample, entries.values.astype(float, copy=False), len(rows))
+        pick(self.nonzeros, rows)[:] = entries.sizes
+        if len(self.spec.axes) == 1:
+            pick(self.largest, rows)[:] = entries.sizes
+        else:
+            sizes = _bag_sizes(sample, entries.positions // self.width)
+            last_of_bag = sizes.cumsum() - 1
+            np.maximum.at(pick(self.largest, rows), sample[last_of_bag], sizes)
+
     def sample_lengths(self) -> np.ndarray:
         """Each sample's total count."""
         return self._totals
 
     def density(self, rows: Rows) -> float:
         """The share of these samples' cells that are not zero."""
-        bags = np.broadcast_to(pick(math.prod(self.store.lengths[:-1]), rows), len(rows)).sum()
+        bags = pick_each(math.prod(self.store.lengths[:-1]), rows).sum()
         return float(pick(self.nonzeros, rows).sum() / max(1, bags * self.spec.size))
 
-    def write(self, block: PaddedArrays, rows: np.ndarray, lengths: Mapping[str, int], dense: bool) -> None:
-        """Add these samples to `block`."""
-        *outer, plate = self.spec.plates
-        shape = (*(lengths[name] for name in outer), self.spec.size if dense else lengths[plate], len(rows))
-        entries = _positive(self.store.entries(rows))
-        owners = np.arange(len(rows)).repeat(entries.sizes)
-        bags, codes = np.divmod(entries.positions, self.width)
-        slots = codes if dense else ranks(_bag_sizes(owners, bags) if outer else entries.sizes)
-        cells = slots * np.int64(len(rows)) + owners
-        for axis in reversed(range(len(outer))):
-            bags, index = np.divmod(bags, pick(pick(self.store.lengths[axis], rows), owners))
-            cells += index * np.int64(math.prod(shape[outer.index(self.spec.axes[axis]) + 1 :]))
-        block.counts[plate] = np.zeros(shape, np.float32 if self.store.dtype == np.float32 else np.float64)
-        block.counts[plate].reshape(-1)[cells] = entries.values
+    def write(self, arrays: PaddedArrays, rows: np.ndarray, lengths: Mapping[str, int], dense: bool) -> None:
+        """Add these samples to `arrays`, in the shape (*outer plates, slots, samples).
+
+        With `dense`, a bag has a slot for every category. Otherwise its non-zeros fill the first slots, and the
+        input's values say which category each slot holds.
+        """
+        *outer_plates, plate = self.spec.plates
+        slot_count = self.spec.size if dense else lengths[plate]
+        shape = (*(lengths[name] for name in outer_plates), slot_count, len(rows))
+
+        entries = self.store.entries(rows).positive()
+        sample = owners(entries.sizes)
+        bag, category = np.divmod(entries.positions, self.width)
+        if dense:
+            slot = category
+        elif outer_plates:
+            slot = ranks(_bag_sizes(sample, bag))
+        else:
+            slot = ranks(entries.sizes)
+
+        # Each entry's flat position in the result. The data's axes may be in another order than the plates.
+        position = slot * np.int64(len(rows)) + sample
+        for axis in reversed(range(len(outer_plates))):
+            length = pick(self.store.lengths[axis], rows)
+            bag, index = np.divmod(bag, pick(length, sample))
+            stride = math.prod(shape[outer_plates.index(self.spec.axes[axis]) + 1 :])
+            position += index * np.int64(stride)
+
+        dtype = np.float32 if self.store.dtype == np.float32 else np.float64
+        arrays.counts[plate] = _scattered(entries.values, position, shape, dtype)
         if not dense:
-            block.values[self.spec.name] = np.zeros(shape, np.int32)
-            block.values[self.spec.name].reshape(-1)[cells] = codes
+            arrays.values[self.spec.name] = _scattered(category, position, shape, np.int32)
 
 
-def _positive(entries: Entries) -> Entries:
-    """The entries without stored zeros and NaN."""
-    keep = entries.values > 0
-    if keep.all():
-        return entries
-    owners = np.arange(len(entries.sizes)).repeat(entries.sizes)
-    return Entries(
-        np.bincount(owners[keep], minlength=len(entries.sizes)), entries.positions[keep], entries.values[keep]
-    )
+def _scattered(values: np.ndarray, positions: np.ndarray, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """An array of zeros that has `values` at these flat positions."""
+    array: np.ndarray = np.zeros(shape, dtype)
+    array.reshape(-1)[positions] = values
+    return array
 
 
-def _bag_sizes(owners: np.ndarray, bags: np.ndarray) -> np.ndarray:
-    """The lengths of the runs of entries that share a sample and a bag."""
-    first = np.ones(len(owners), bool)
-    first[1:] = (owners[1:] != owners[:-1]) | (bags[1:] != bags[:-1])
-    return np.diff(np.flatnonzero(first), append=len(owners))
+def _bag_sizes(sample: np.ndarray, bag: np.ndarray) -> np.ndarray:
+    """The number of entries in each bag that has any, given each entry's sample and its bag in that sample."""
+    starts_a_bag = np.ones(len(sample), bool)
+    starts_a_bag[1:] = (sample[1:] != sample[:-1]) | (bag[1:] != bag[:-1])
+    return np.diff(np.flatnonzero(starts_a_bag), append=len(sample))

@@ -11,14 +11,20 @@ import numpy as np
 
 from fedecomp.data.inputs import Label
 from fedecomp.data.labels import canonical, is_blank, number_of, show, sort_key
-from fedecomp.data.stores import Store, slabs
+from fedecomp.data.slabs import slabs
+from fedecomp.data.stores import Store
 
 # Whole numbers from 0 are codes if at least this share of the numbers up to their largest occurs.
 _DENSE = 0.75
 
 
 class Categories(NamedTuple):
-    """The categories of an input. Without `labels`, its values are codes from 0."""
+    """The categories of an input.
+
+    Attributes:
+        labels: The label of each category. Without them, the input's values are codes from 0.
+        declared: Whether the model lists them. Otherwise they were found in the data.
+    """
 
     size: int
     labels: tuple[Label, ...] | None = None
@@ -37,30 +43,31 @@ class Seen(NamedTuple):
     kind: Literal["numbers", "text", "stated", "fractions"]
 
     @classmethod
-    def of(cls, store: Store, blanks: bool) -> Seen:
-        """What one input shows. With `blanks`, white space is a symbol and not a missing value."""
+    def of(cls, store: Store, keep_blanks: bool) -> Seen:
+        """The distinct values of one input. With `keep_blanks`, white space is a label and not a missing value."""
         if store.labels is not None:
-            labels = dict.fromkeys(canonical(label) for label in store.labels if blanks or not is_blank(label))
+            labels = dict.fromkeys(canonical(label) for label in store.labels if keep_blanks or not is_blank(label))
             return cls(tuple(labels), "stated" if store.stated else "text")
         if store.dtype == bool:
             return cls((0, 1), "numbers")
         numbers = _whole_numbers(store)
-        return cls((), "fractions") if numbers is None else cls(tuple(map(int, numbers.tolist())), "numbers")
+        if numbers is None:
+            return cls((), "fractions")
+        return cls(tuple(map(int, numbers.tolist())), "numbers")
 
     @classmethod
     def merged(cls, parts: Iterable[Seen]) -> Seen:
-        """What several batches or inputs show together."""
+        """The distinct values of several batches or inputs together."""
         parts = list(parts)
-        kinds = {part.kind for part in parts if part.values or part.kind == "fractions"}
         if len(parts) == 1:
             return parts[0]
-        if "fractions" in kinds:
+        if any(part.kind == "fractions" for part in parts):
             return cls((), "fractions")
-        values = set().union(*(part.values for part in parts))
+        kinds = {part.kind for part in parts if part.values}
+        values = {value for part in parts for value in part.values}
         if "numbers" in kinds and any(isinstance(value, str) for value in values):
-            # A file's reader gives numbers for a batch in which a column of text happens to hold only digits.
-            spelt = {number_of(value): value for value in values if isinstance(value, str)}
-            values = {value if isinstance(value, str) else spelt.get(value, str(value)) for value in values}
+            values = _all_as_text(values)
+        # A stated order holds if it covers all the values, and no other does.
         orders = {tuple(part.values) for part in parts if part.kind == "stated" and len(part.values) == len(values)}
         if len(orders) == 1:
             return cls(orders.pop(), "stated")
@@ -71,25 +78,31 @@ class Seen(NamedTuple):
         """Whether these numbers look like positions in a table: 0 and 1, or most of 0 to the largest.
 
         A negative number beside such codes is a slip or a mark for a missing value, which the check of the codes
-        reports, unless they form a scale such as -1, 0, 1 or -2 to 3.
+        reports. The exception is a scale, such as -1, 0, 1 or -2 to 3.
         """
         numbers = np.array(self.values or [0], float)
-        negative, codes = numbers[numbers < 0], numbers[numbers >= 0]
-        if not len(negative) and codes[-1] <= 1:
-            return True
-        if not len(codes) or codes[0] > 0 or len(codes) < _DENSE * (codes[-1] + 1):
+        negative = numbers[numbers < 0]
+        codes = numbers[numbers >= 0]
+        if not len(codes):
             return False
-        is_scale = len(negative) == -numbers[0] and (len(negative) > 1 or codes[-1] <= 1)
-        return not (len(negative) and is_scale)
+        is_binary = codes[-1] <= 1
+        is_dense = codes[0] == 0 and len(codes) >= _DENSE * (codes[-1] + 1)
+        if not len(negative):
+            return bool(is_binary or is_dense)
+        runs_up_to_zero = len(negative) == -negative[0]
+        is_scale = runs_up_to_zero and (len(negative) > 1 or is_binary)
+        return bool(is_dense and not is_scale)
 
     def as_codes(self) -> Categories:
-        """Text is labels, and numbers are codes."""
+        """The categories if numbers are taken as codes from 0. Text is always taken as labels."""
         if self.kind in ("text", "stated"):
             return Categories(len(self.values), self.values)
-        return Categories(max(0, int(self.values[-1])) + 1 if self.values else 0)
+        if not self.values:
+            return Categories(0)
+        return Categories(max(0, int(self.values[-1])) + 1)
 
     def as_labels(self, table: int = 0) -> Categories:
-        """Numbers are labels too, unless they look like codes.
+        """The categories if numbers are taken as labels too, unless they look like codes.
 
         Args:
             table: The length of a table that the data does not size. Numbers are then its positions if they can be,
@@ -103,6 +116,12 @@ class Seen(NamedTuple):
         return Categories(len(self.values), self.values)
 
 
+def _all_as_text(values: set[Label]) -> set[Label]:
+    """Spell numbers as text. A file's reader gives numbers for a batch in which a text column holds only digits."""
+    spelling = {number_of(value): value for value in values if isinstance(value, str)}
+    return {value if isinstance(value, str) else spelling.get(value, str(value)) for value in values}
+
+
 def _whole_numbers(store: Store) -> np.ndarray | None:
     """The distinct numbers, sorted; None if one is fractional or infinite."""
     found = np.empty(0, store.dtype if store.dtype.kind in "iu" else float)
@@ -114,6 +133,7 @@ def _whole_numbers(store: Store) -> np.ndarray | None:
                 return None
         if not cells.size:
             continue
+        # A slab can add nothing if every number in its range is known already.
         low, high = cells.min(), cells.max()
         known = found.searchsorted(high, "right") - found.searchsorted(low)
         if known <= int(high) - int(low):
@@ -128,12 +148,13 @@ def _distinct(numbers: np.ndarray) -> np.ndarray:
 
 
 def warn_of_case(name: str, labels: Sequence[Label]) -> None:
-    """Name the labels that differ only in case."""
+    """Warn if some labels differ only in case."""
     spellings = defaultdict(list)
     for label in labels:
         if isinstance(label, str):
             spellings[label.casefold()].append(label)
-    if alike := [label for group in spellings.values() if len(group) > 1 for label in group]:
+    alike = [label for group in spellings.values() if len(group) > 1 for label in group]
+    if alike:
         warnings.warn(
             f"Input {name!r} has labels that differ only in case, {show(alike)}. Each is a category of its own. Spell "
             "them one way, or list them in categories= if they are meant to differ.",

@@ -11,12 +11,12 @@ from fedecomp.data.tables import as_column, as_table
 from fedecomp.errors import DataError
 
 
-def is_named(X: Any) -> bool:
+def is_named(X: object) -> bool:
     """Whether `X` is a dict from names to values. SciPy's DOK matrices are dicts too, but of their cells."""
     return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether `value` is a sequence other than text."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
@@ -26,8 +26,12 @@ def as_records(X: Any) -> Sequence[Mapping] | None:
     if (column := as_column(X)) is not None:
         if column.dtype == nw.Struct:
             return [record or {} for record in column.to_list()]
-        X = column.to_numpy() if column.dtype == nw.Object else None
-    if not (is_list(X) or isinstance(X, np.ndarray)) or not is_named(next(iter(X), None)):
+        if column.dtype != nw.Object:
+            return None
+        X = column.to_numpy()
+    if not (is_list(X) or isinstance(X, np.ndarray)):
+        return None
+    if not is_named(next(iter(X), None)):
         return None
     for row, record in enumerate(X):
         if not isinstance(record, dict | Mapping):
@@ -64,7 +68,7 @@ def _count_named(X: Mapping) -> int:
     return next(iter(counts.values()), 0)
 
 
-def take_samples(X: Any, indices: Any) -> Any:
+def take_samples(X: Any, indices: Sequence[int] | np.ndarray | slice) -> Any:
     """The samples of `X` at `indices` (positions, a mask or a slice), in the form of `X`."""
     if is_named(X):
         return {name: take_samples(value, indices) for name, value in X.items()}

@@ -37,12 +37,16 @@ class Axes:
     counts: bool = False
 
 
+SCALAR = Axes(())
+
+
 @dataclass(frozen=True)
 class Input:
     """What a fit expects of one input. `Input(**fields)` restores it from JSON.
 
     Attributes:
         axes: The data's axes, without the sample axis.
+        counts: Whether the data is counts of categories, as `Axes` describes.
         plates: Those of the axes that are plates, in nesting order.
         shape: The lengths of the other axes, its own, in the data's order.
         kind: "real", "integer" or "category".

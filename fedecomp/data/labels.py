@@ -1,33 +1,31 @@
-"""Labels: finding them in data, ordering them, and turning them into numbers."""
+"""Labels: their spelling, their order, and finding them in data."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import cached_property, lru_cache, partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from fedecomp.data.inputs import Input, Label
-from fedecomp.data.tables import cells_of, distinct_cells
+from fedecomp.data.inputs import Label
+from fedecomp.data.tables import Distinct, cells_of, distinct_cells
 from fedecomp.errors import DeclarationError
 
 _TRUTH = {"False": 0.0, "True": 1.0}
 # A date with a time in ISO 8601, to at most a microsecond but for trailing zeros.
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d(:\d\d(:\d\d(\.\d{1,6}0*)?)?)?(Z|[+-]\d\d:?\d\d)?")
-_LARGEST_LOOKUP = 1 << 20
 
 
 def plain(value: Any) -> Label | None:
     """A cell as a string or number that JSON can hold, or None if it is missing. 2.0 and 2 are one label."""
     if isinstance(value, np.datetime64) and isinstance(value.item(), int):
-        return str(value)
+        return str(value)  # Python's datetime cannot hold nanoseconds.
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, bytes):
@@ -38,7 +36,9 @@ def plain(value: Any) -> Label | None:
         return value
     if isinstance(value, Real | Decimal):
         number = float(value)
-        return None if math.isnan(number) else int(number) if number.is_integer() else number
+        if math.isnan(number):
+            return None
+        return int(number) if number.is_integer() else number
     if value is None or type(value).__name__ in ("NAType", "NaTType"):
         return None
     return str(value)
@@ -52,7 +52,9 @@ def canonical(label: Label) -> Label:
     if _TIME.fullmatch(text):
         with suppress(ValueError, OverflowError):
             time = datetime.fromisoformat(text)
-            return str(time if time.tzinfo is None else time.astimezone(UTC)).removesuffix(" 00:00:00")
+            if time.tzinfo is not None:
+                time = time.astimezone(UTC)
+            return str(time).removesuffix(" 00:00:00")
     return text
 
 
@@ -61,7 +63,7 @@ def is_blank(label: Label) -> bool:
 
 
 def keeps_blanks(axes: Sequence[str], columns: Sequence[str] | None) -> bool:
-    """Whether white space is a symbol, as in a sequence. In a table's cell it is a missing value."""
+    """Whether white space is a category, as it is in a sequence. In a table's cell it is a missing value."""
     return bool(axes) and columns is None
 
 
@@ -84,64 +86,54 @@ def declared_labels(name: str, categories: Iterable) -> tuple[Label, ...]:
 
 def show(labels: Sequence) -> str:
     """The first few labels, for a message."""
-    return "[" + ", ".join(map(repr, labels[:12])) + (", ...]" if len(labels) > 12 else "]")
+    shown = [repr(label) for label in labels[:12]]
+    if len(labels) > len(shown):
+        shown.append("...")
+    return f"[{', '.join(shown)}]"
 
 
-def factorize(cells: Any, order: Sequence | None) -> tuple[np.ndarray, tuple[Label, ...] | None]:
-    """Cells that are not stored as numbers, as codes (-1 if missing) and the labels that these index.
+class Coded(NamedTuple):
+    """Cells as indices into `labels`, with -1 for a missing one. Without labels, `codes` holds the cells as floats."""
 
-    The labels follow `order`, else they are sorted. Cells that all turn out to be numbers or missing, with no
-    `order`, come back as floats without labels. Raises TypeError if a cell is itself a container.
+    codes: np.ndarray
+    labels: tuple[Label, ...] | None
+
+
+def factorize(cells: np.ndarray | nw.Series, order: Sequence | None) -> Coded:
+    """Code cells that are not stored as numbers. Raises TypeError if a cell is itself a container.
+
+    The labels follow `order`, and any others are sorted after those. Without an `order`, cells that all turn out to be
+    numbers or missing get no labels.
     """
-    codes, distinct = _distinct(cells)
-    found = [*map(plain, distinct), None]
+    distinct = _distinct(cells)
+    found = [*map(plain, distinct.cells), None]  # The index -1 reads the last entry.
     if order is None and not any(isinstance(label, str) for label in found):
-        return np.array(found, dtype=float)[codes], None
-    known = sorted({label for label in found if label is not None}, key=sort_key)
-    labels = tuple(dict.fromkeys(label for label in (*map(plain, order or ()), *known) if label is not None))
-    index: dict[Label | None, int] = {label: code for code, label in enumerate(labels)}
-    return np.array([index.get(label, -1) for label in found], np.int32)[codes], labels
+        return Coded(np.array(found, dtype=float)[distinct.indices], None)
+    stated = [label for label in map(plain, order or ()) if label is not None]
+    shown = sorted({label for label in found if label is not None}, key=sort_key)
+    labels = tuple(dict.fromkeys([*stated, *shown]))
+    code_of: dict[Label | None, int] = {label: code for code, label in enumerate(labels)}
+    codes = np.array([code_of.get(label, -1) for label in found], np.int32)
+    return Coded(codes[distinct.indices], labels)
 
 
-def _distinct(cells: Any) -> tuple[np.ndarray, list]:
+def _distinct(cells: np.ndarray | nw.Series) -> Distinct:
     if isinstance(cells, nw.Series):
         return distinct_cells(cells) or _distinct(cells_of(cells))
     if cells.dtype == "U1":
+        # Single characters are counted by their code points, which takes no sorting or hashing.
         points = cells.view(np.uint32)
-        used = np.bincount(points.ravel()) > 0
-        return (np.cumsum(used, dtype=np.int32) - 1)[points], np.flatnonzero(used).astype(np.uint32).view("U1").tolist()
+        occurs = np.bincount(points.ravel()) > 0
+        index_of_point = np.cumsum(occurs, dtype=np.int32) - 1
+        characters = np.flatnonzero(occurs).astype(np.uint32).view("U1")
+        return Distinct(index_of_point[points], characters.tolist())
     if cells.dtype.kind == "M":
-        times, codes = np.unique(cells, return_inverse=True)
-        return codes, list(times)
+        times, indices = np.unique(cells, return_inverse=True)
+        return Distinct(indices, list(times))
     flat = cells.ravel().tolist()
-    index = {cell: code for code, cell in enumerate(dict.fromkeys(flat))}
-    return np.fromiter(map(index.__getitem__, flat), np.int32, len(flat)).reshape(cells.shape), list(index)
-
-
-def translator(spec: Input, found: tuple[Label, ...] | None) -> Callable[[np.ndarray], np.ndarray]:
-    """The function from stored cells, which index `found` if it is given, to the numbers that the model reads.
-
-    It gives NaN for a missing cell, `spec.size` for an unknown label and infinity for what cannot be read at all.
-    """
-    index = None if spec.labels is None else _Index.of(spec.labels)
-    if found is not None:
-        unknown_blank = spec.size if index and keeps_blanks(spec.axes, spec.columns) else math.nan
-        numbers = [
-            number_of(label) if index is None else index.code(label, unknown_blank if is_blank(label) else spec.size)
-            for label in found
-        ]
-        return np.array([*numbers, np.nan], dtype=float).take
-    if index is not None and index.by_number:
-        return partial(index.codes_of_numbers, unknown=spec.size)
-    return np.asarray
-
-
-def refuses_codes(spec: Input) -> bool:
-    """Whether numbers cannot stand for this input's labels: they spell none, and nobody chose their order."""
-    if spec.labels is None or not spec.inferred:
-        return False
-    index = _Index.of(spec.labels)
-    return not index.by_number and index.is_sorted
+    index_of = {cell: index for index, cell in enumerate(dict.fromkeys(flat))}
+    indices = np.fromiter(map(index_of.__getitem__, flat), np.int32, len(flat))
+    return Distinct(indices.reshape(cells.shape), list(index_of))
 
 
 def number_of(label: Label) -> float:
@@ -149,59 +141,6 @@ def number_of(label: Label) -> float:
     try:
         return float(label)
     except ValueError:
-        return math.nan if is_blank(label) else _TRUTH.get(str(label).strip(), math.inf)
-
-
-class _Index:
-    """The codes of a fit's labels, also by the number that each spells: read_csv turns "1" into 1 or 1.0."""
-
-    def __init__(self, labels: tuple[Label, ...]) -> None:
-        self.labels = labels
-        self.exact = {label: code for code, label in enumerate(labels)}
-        spelt = {number_of(label): code for label, code in self.exact.items() if isinstance(label, str)}
-        self.by_number: dict[Any, int] = {number: code for number, code in spelt.items() if math.isfinite(number)}
-        self.by_number.update({label: code for label, code in self.exact.items() if not isinstance(label, str)})
-
-    @staticmethod
-    @lru_cache(maxsize=256)
-    def of(labels: tuple[Label, ...]) -> "_Index":
-        return _Index(labels)
-
-    @cached_property
-    def by_spelling(self) -> dict[Label, int]:
-        return {canonical(label): code for label, code in self.exact.items()}
-
-    @cached_property
-    def is_sorted(self) -> bool:
-        return list(self.labels) in (sorted(self.labels, key=sort_key), sorted(self.labels, key=str))
-
-    def code(self, label: Label, unknown: float) -> float:
-        """A label as it is spelt comes first, so that labels which were declared apart stay apart."""
-        if not isinstance(label, str):
-            return math.inf if math.isinf(label) else self.by_number.get(label, unknown)
-        if label in self.exact:
-            return self.exact[label]
-        return self.by_spelling.get(canonical(label), self.exact.get(number_of(label), unknown))
-
-    @cached_property
-    def _sorted_numbers(self) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers, as integers if they all are, and their codes."""
-        numbers = sorted(self.by_number)
-        dtype = np.int64 if all(abs(number) < 2**62 and number == int(number) for number in numbers) else float
-        return np.array(numbers, dtype), np.array([self.by_number[number] for number in numbers], np.int32)
-
-    def codes_of_numbers(self, cells: np.ndarray, unknown: int) -> np.ndarray:
-        numbers, codes = self._sorted_numbers
-        whole = cells.dtype.kind in "biu"
-        span = numbers[-1].item() - numbers[0].item()
-        if whole and numbers.dtype.kind == "i" and span < min(cells.size, _LARGEST_LOOKUP):
-            # Both ends of the table take the numbers beyond the labels.
-            table = np.full(span + 3, unknown, np.int32)
-            table[numbers - numbers[0] + 1] = codes
-            return table.take(cells.astype(np.int64, copy=False) - (numbers[0] - 1), mode="clip")
-        if cells.dtype.kind == "f":
-            # Labels are rounded as the cells were, so that 0.1 in float32 is still the label 0.1.
-            numbers = numbers.astype(cells.dtype)
-        nearest = np.searchsorted(numbers, cells).clip(max=len(numbers) - 1)
-        found = np.where(numbers[nearest] == cells, codes[nearest], unknown)
-        return found if whole else np.where(np.isfinite(cells), found, cells)
+        if is_blank(label):
+            return math.nan
+        return _TRUTH.get(str(label).strip(), math.inf)

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedecomp.data.inputs import Input
-from fedecomp.data.stores import UNKNOWN, Length, Store
+from fedecomp.data.slabs import UNKNOWN, Length, without_unknown
+from fedecomp.data.stores import Store
 from fedecomp.errors import DataError, DeclarationError
 
 
@@ -14,7 +15,8 @@ def common_length(name: str, axis: str, length: Length) -> int:
     if isinstance(length, int):
         return length
     first = int((length != UNKNOWN).argmax())
-    if (differs := (length != length[first]) & (length != UNKNOWN)).any():
+    differs = (length != length[first]) & (length != UNKNOWN)
+    if differs.any():
         other = differs.argmax()
         raise DataError(
             f"Input {name!r} has length {length[first]} along {axis!r} in sample {first}, but {length[other]} in "
@@ -24,14 +26,16 @@ def common_length(name: str, axis: str, length: Length) -> int:
     return int(length[first])
 
 
-def agree(inputs: Sequence[Input], stores: Sequence[Store], fixed: Mapping[str, int]) -> dict[str, Length]:
+def agreed_lengths(inputs: Sequence[Input], stores: Sequence[Store], fixed: Mapping[str, int]) -> dict[str, Length]:
     """The length of every axis but the bags' plates. A sample that no input shows has length 0."""
     lengths: dict[str, Length] = {plate: int(length) for plate, length in fixed.items()}
     for spec in inputs:
         lengths.update(zip(spec.own_axes, spec.shape, strict=True))
+    # By axis, who set its length, for a message.
     origins = dict.fromkeys(lengths, "the model expects")
     for spec, store in zip(inputs, stores, strict=True):
-        for axis, length in zip(spec.axes[:-1] if spec.counts else spec.axes, store.lengths, strict=False):
+        axes = spec.axes[:-1] if spec.counts else spec.axes
+        for axis, length in zip(axes, store.lengths, strict=False):
             if axis in lengths:
                 length = _merge(spec.name, axis, length, lengths[axis], origins[axis])
             lengths[axis] = length
@@ -43,14 +47,16 @@ def agree(inputs: Sequence[Input], stores: Sequence[Store], fixed: Mapping[str, 
                 f"The plate {plate!r} runs over a bag of counts, whose elements have no order or fixed number, so it "
                 "cannot have a size or hold a second input. Give each counts input a plate of its own."
             )
-    return {axis: length if isinstance(length, int) else np.maximum(length, 0) for axis, length in lengths.items()}
+    return {axis: without_unknown(length) for axis, length in lengths.items()}
 
 
 def _merge(name: str, axis: str, found: Length, expected: Length, origin: str) -> Length:
+    """The length that both sides show, where either does. Refuses a sample in which they differ."""
     if isinstance(found, int) and isinstance(expected, int) and found == expected:
         return found
     ours, theirs = np.broadcast_arrays(np.atleast_1d(found), expected)
-    if (differs := (ours != theirs) & (ours != UNKNOWN) & (theirs != UNKNOWN)).any():
+    differs = (ours != theirs) & (ours != UNKNOWN) & (theirs != UNKNOWN)
+    if differs.any():
         row = differs.argmax()
         raise DataError(
             f"Input {name!r} has length {ours[row]} along {axis!r} in sample {row}, but {origin} {theirs[row]}. "

@@ -19,10 +19,11 @@ _FEW_ANSWERS = 10
 
 
 def is_the_input(table: Table, name: str, varies: Callable[[], bool]) -> bool:
-    """Whether the table's columns are the axis of the input `name`.
+    """Whether the table's columns are the one axis of the input `name`.
 
     Args:
-        varies: Tells whether that axis is a plate whose length is free, as a sequence's is.
+        varies: Tells whether that axis is a plate whose length is free, as a sequence's is. It may trace the model, so
+            it is asked last.
     """
     if table.is_numeric:
         return True
@@ -31,24 +32,35 @@ def is_the_input(table: Table, name: str, varies: Callable[[], bool]) -> bool:
     heads = [_first_cells(column) for column in table.columns()]
     if any(is_list(cell) or getattr(cell, "shape", ()) for head in heads for cell in head):
         return False
-    texts = [[label for label in map(plain, head) if isinstance(label, str)] for head in heads]
-    columns_with = Counter(text for column in texts for text in set(column))
 
-    def could_be_sequences(column: list[str]) -> bool:
-        return any(len(text) > 1 for text in column) and all(columns_with[text] == 1 for text in column)
+    texts = [[label for label in map(plain, head) if isinstance(label, str)] for head in heads]
+    # The answers to like questions recur in several columns, and sequences do not.
+    columns_with = Counter(text for column in texts for text in set(column))
+    recurring = {text for text, count in columns_with.items() if count > 1}
+    is_only_column = len(texts) == 1
 
     if name not in table.names:
-        # The column of sequences has another name, which is a mistake that the caller reports.
-        suspects = [column for column in texts if len(texts) == 1 or len(set(column)) > _FEW_ANSWERS]
-        return not (any(map(could_be_sequences, suspects)) and varies())
+        # If a column of sequences has another name, that is a mistake which the caller reports.
+        has_sequences = any(_could_be_sequences(column, recurring, is_only_column) for column in texts)
+        return not (has_sequences and varies())
     own = texts[table.names.index(name)]
-    if any(columns_with[text] > 1 for text in own):
+    if not recurring.isdisjoint(own):
         return True
-    # Along an axis of fixed length, strings stand for their characters if they are equally long and hardly repeat.
-    equally_long = len(set(map(len, own))) == 1 and len(own[0]) > 1
-    if equally_long and (len(texts) == 1 or len(set(own)) > max(2, len(own) // 2)):
+    if _are_aligned_sequences(own, is_only_column):
         return False
     return not varies()
+
+
+def _could_be_sequences(texts: list[str], recurring: set[str], is_only_column: bool) -> bool:
+    is_varied = is_only_column or len(set(texts)) > _FEW_ANSWERS
+    return is_varied and any(len(text) > 1 for text in texts) and recurring.isdisjoint(texts)
+
+
+def _are_aligned_sequences(texts: list[str], is_only_column: bool) -> bool:
+    """Whether strings stand for their characters along an axis of fixed length: equally long, and hardly repeated."""
+    equally_long = len(set(map(len, texts))) == 1 and len(texts[0]) > 1
+    hardly_repeat = len(set(texts)) > max(2, len(texts) // 2)
+    return equally_long and (is_only_column or hardly_repeat)
 
 
 def _first_cells(column: nw.Series) -> list:

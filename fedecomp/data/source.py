@@ -1,37 +1,34 @@
 """The user's `X`: what it says about sizes and categories, and its encoding for a fit."""
 
-import difflib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from fedecomp.data.bags import Bags
 from fedecomp.data.categories import Categories, Seen, warn_of_case
 from fedecomp.data.dataset import Dataset
-from fedecomp.data.forms import as_records, count_samples, is_named
-from fedecomp.data.inputs import Axes, Input, Support
+from fedecomp.data.encoding import checked_dataset
+from fedecomp.data.forms import count_samples
+from fedecomp.data.inputs import SCALAR, Axes, Input, Support
 from fedecomp.data.labels import declared_labels, keeps_blanks, show
-from fedecomp.data.lengths import agree, common_length
-from fedecomp.data.reading import Reader
-from fedecomp.data.sequences import is_the_input
-from fedecomp.data.stores import UNKNOWN, Length, Store
-from fedecomp.data.tables import as_table
-from fedecomp.data.values import LARGEST_CODE, Values
+from fedecomp.data.lengths import common_length
+from fedecomp.data.parts import Parts
+from fedecomp.data.reading import read_input
+from fedecomp.data.slabs import without_unknown
+from fedecomp.data.stores import Store
+from fedecomp.data.validation import LARGEST_CODE, checked_values
 from fedecomp.errors import DataError, DeclarationError
-
-_SCALAR = Axes(())
 
 
 class Source:
     """`X` in any of its forms. Each input is read when it is first asked about.
 
-    Inputs that are not in `declared` are scalars. An `X` that does not name its inputs is the model's only input.
+    Args:
+        declared: The axes of the inputs. Those that it lacks are scalars.
+        categories: The labels that the model declares, by input.
+        varies: Tells whether the model lets an axis differ in length between samples.
 
     Attributes:
-        decided: The categories of inputs for which the model has a say. Others' numbers are codes.
+        decided: The categories that were chosen with the model's help. In any other input, numbers are codes.
     """
 
     def __init__(
@@ -41,13 +38,12 @@ class Source:
         categories: Mapping[str, Sequence],
         varies: Callable[[str], bool] = lambda axis: True,
     ) -> None:
-        """`varies` tells whether the model lets an axis differ in length between samples."""
-        self._X, self._declared, self._categories, self._varies = X, declared, categories, varies
         self._count = count_samples(X)
         if not self._count:
             raise DataError("X has no samples. Pass at least one.")
-        self._table = as_table(X)
-        self._records = None if self._table else as_records(X)
+        self._parts = Parts(X, declared, varies)
+        self._declared = declared
+        self._categories = categories
         self._stores: dict[str, Store] = {}
         self._seen: dict[str, Seen] = {}
         self.decided: Mapping[str, Categories] = {}
@@ -55,111 +51,53 @@ class Source:
     def __len__(self) -> int:
         return self._count
 
-    @cached_property
-    def _keys(self) -> dict[str, Any] | None:
-        """The key in `X` of each input that it names, or None if `X` is itself an input."""
-        if is_named(self._X):
-            return {str(key): key for key in self._X}
-        if self._records is not None:
-            return {str(key): key for key in dict.fromkeys(key for record in self._records for key in record)}
-        if self._table is None:
-            return None
-        if len(self._declared) == 1:
-            ((name, axes),) = self._declared.items()
-            if len(axes.names) == 1 and is_the_input(self._table, name, lambda: self._varies(axes.names[0])):
-                return None
-        return {name: name for name in self._table.names}
-
-    def _read_table_as_the_fit_did(self, spec: Input) -> None:
-        """A few new rows may not show what the table is, so the fit's reading of its own table holds."""
-        table = self._table
-        if table is None or len(spec.axes) != 1:
-            return
-        named = spec.name in table.names
-        if spec.columns is not None and (spec.name in spec.columns or not named):
-            self._keys = None
-        elif named and spec.shape not in ((), (len(table.names),)) and not table.is_numeric:
-            self._keys = {name: name for name in table.names}
-
     @property
     def names(self) -> list[str] | None:
         """The inputs that `X` names, or None if it is itself an input."""
-        return None if self._keys is None else list(self._keys)
+        keys = self._parts.keys
+        return None if keys is None else list(keys)
+
+    def has(self, name: str) -> bool:
+        """Whether `X` holds this input."""
+        keys = self._parts.keys
+        return keys is None or name in keys
 
     def no_such_input(self, name: str) -> DataError:
         """The error for an input that `X` lacks."""
-        names = self.names or []
-        by_spelling = {other.strip().casefold(): other for other in names if other not in self._declared}
-        if close := difflib.get_close_matches(str(name).casefold(), by_spelling, 1):
-            fix = f"If {by_spelling[close[0]]!r} is meant, give it the name {name!r}, or correct the model."
-        else:
-            fix = "Add it to X, or give that name to the part of X that holds it."
-        if self._table is not None and len(self._axes(name).names) > 1:
-            fix += " If the table is one sample, such as a sequence with a row for each step, pass [X]."
-        return DataError(f"The model reads input {name!r}, but X has only {show(names)}. {fix}")
-
-    def _value(self, name: str) -> Any:
-        """The part of `X` that holds this input."""
-        if self._keys is None:
-            self._check_single([name, *self._declared])
-            return self._X
-        if name not in self._keys:
-            raise self.no_such_input(name)
-        key = self._keys[name]
-        if self._records is not None:
-            return [record.get(key) for record in self._records]
-        return self._X[key] if self._table is None else self._table.column(key)
-
-    def _check_single(self, names: Sequence[str]) -> None:
-        if self._keys is not None or len(distinct := sorted(set(names))) < 2:
-            return
-        if self._table is not None:
-            (wide,) = self._declared
-            raise DataError(
-                f"The model reads the inputs {show(distinct)}, of which {wide!r} has several values in each sample, "
-                f"but each column of X, {show(self._table.names)}, has one. Pass a dict with a key for each input, as "
-                f"in {{{wide!r}: X[its_columns], ...}}."
-            )
-        raise DataError(
-            f"The model reads the inputs {show(distinct)}, but X holds only one. Pass a dict with these keys, a "
-            "list of such dicts, or a DataFrame with these columns."
-        )
+        return self._parts.no_such_input(name)
 
     def _axes(self, name: str) -> Axes:
-        return self._declared.get(name, _SCALAR)
+        return self._declared.get(name, SCALAR)
 
     def _store(self, name: str, spec: Input | None = None) -> Store:
-        store, columns = self._stores.get(name), spec.columns if spec else None
+        """The input's cells. They are read again if `spec` wants a table's columns in another order."""
+        store = self._stores.get(name)
+        columns = spec.columns if spec else None
         if store is None or (columns and store.columns and columns != store.columns):
             labels = spec.labels if spec else self._categories.get(name)
-            store = self._stores[name] = Reader(name, self._axes(name), columns, labels).read(self._value(name))
+            store = read_input(name, self._axes(name), self._parts.get(name), columns, labels)
+            self._stores[name] = store
         return store
+
+    def _present_cells(self, name: str) -> Store:
+        """The input's cells, with the samples that were left out as empty ones."""
+        store = self._store(name)
+        return store.completed([without_unknown(length) for length in store.lengths])
 
     def seen(self, name: str) -> Seen:
         """The distinct values of an input."""
         if name not in self._seen:
-            store = _without_absent(self._store(name))
+            store = self._present_cells(name)
             self._seen[name] = Seen.of(store, keeps_blanks(self._axes(name).names, store.columns))
         return self._seen[name]
 
     def _categories_of(self, name: str) -> Categories:
-        axes = self._axes(name)
         if name in self._categories:
             labels = declared_labels(name, self._categories[name])
             return Categories(len(labels), labels, declared=True)
-        if axes.counts:
-            return Categories(self._length(name, len(axes.names) - 1))
+        if self._axes(name).counts:
+            return Categories(common_length(name, "categories", self._store(name).lengths[-1]))
         return self.decided.get(name) or self.seen(name).as_codes()
-
-    def _length(self, name: str, axis: int) -> int:
-        """The length of an axis that must not vary."""
-        axes = self._axes(name)
-        label = "categories" if axes.counts and axis == len(axes.names) - 1 else axes.names[axis]
-        return common_length(name, label, self._store(name).lengths[axis])
-
-    def has(self, name: str) -> bool:
-        """Whether `X` holds this input."""
-        return self._keys is None or name in self._keys
 
     def is_labelled(self, name: str) -> bool:
         """Whether the input holds text or a table's categories, or has declared categories."""
@@ -171,22 +109,33 @@ class Source:
 
     def size(self, name: str) -> int:
         """The length of a data axis, or else the number of categories of an input. KeyError if it is neither."""
-        owners = [owner for owner, axes in self._declared.items() if name in axes.names]
-        if owners:
+        if owners := self._inputs_along(name):
             return self._axis_size(name, owners)
         if not self._is_input(name):
             raise KeyError(name)
         return self._category_size(name)
 
+    def shows_categories(self, name: str) -> bool:
+        """Whether `size(name)` is a number of categories that has to be found among the input's values."""
+        if not self._is_input(name) or self._inputs_along(name):
+            return False
+        return name not in self._categories and not self._axes(name).counts
+
+    def _inputs_along(self, axis: str) -> list[str]:
+        return [name for name, axes in self._declared.items() if axis in axes.names]
+
     def _is_input(self, name: str) -> bool:
         if name in self._categories or name in self._declared:
             return True
-        return self.has(name) and (self._keys is not None or not self._declared)
+        if self._parts.keys is None:
+            # X is the only input, and may go by any name unless the model declares one.
+            return not self._declared
+        return name in self._parts.keys
 
-    def shows_categories(self, name: str) -> bool:
-        """Whether `size(name)` is a number of categories that has to be found among the input's values."""
-        is_axis = any(name in axes.names for axes in self._declared.values())
-        return self._is_input(name) and not (is_axis or name in self._categories or self._axes(name).counts)
+    def _axis_length(self, name: str, axis: str) -> int:
+        """The length of an input along an axis that must not vary."""
+        position = self._axes(name).names.index(axis)
+        return common_length(name, axis, self._store(name).lengths[position])
 
     def _axis_size(self, axis: str, owners: list[str]) -> int:
         for owner in owners:
@@ -198,16 +147,16 @@ class Source:
                     f"The plate {axis!r} runs over a bag of counts and has no size. For the number of categories, "
                     f"ask for fd.size({owner!r})."
                 )
-            if (length := self._length(owner, axes.names.index(axis))) > 0:
+            length = self._axis_length(owner, axis)
+            if length > 0:
                 return length
         raise _no_length(owners[0], axis)
 
     def _category_size(self, name: str) -> int:
-        size = self._categories_of(name).size
-        if not 0 < size <= LARGEST_CODE + 1 and not self._axes(name).counts:
+        size, axes = self._categories_of(name).size, self._axes(name)
+        if not 0 < size <= LARGEST_CODE + 1 and not axes.counts:
             # If a value is fractional or too large, this raises the error that names it.
-            names = self._axes(name).names
-            Values(Input(name, names, plates=names, kind="integer"), _without_absent(self._store(name)))
+            checked_values(Input(name, axes.names, plates=axes.names, kind="integer"), self._present_cells(name))
         if size < 1:
             raise DataError(
                 f"Input {name!r} has no values, so its categories are unknown. List them in fd.model(categories=...)."
@@ -239,23 +188,37 @@ class Source:
                 f"Input {name!r} holds counts along {show(axes.names)}, so it must be observed inside all these "
                 f"plates, with {axes.names[-1]!r} innermost, but is inside {show(plates)}."
             )
-        shape = {index: self._length(name, index) for index, axis in enumerate(axes.names) if axis not in plates}
-        for index, length in shape.items():
+        own_lengths = {axis: self._axis_length(name, axis) for axis in axes.names if axis not in plates}
+        for axis, length in own_lengths.items():
             if length < 1:
-                raise _no_length(name, axes.names[index])
+                raise _no_length(name, axis)
         spec = Input(
-            name, axes.names, axes.counts, plates, tuple(shape.values()), kind, optional=optional, skips_gaps=True
+            name,
+            axes=axes.names,
+            counts=axes.counts,
+            plates=plates,
+            shape=tuple(own_lengths.values()),
+            kind=kind,
+            optional=optional,
+            columns=columns,
+            skips_gaps=True,
         )
-        if kind != "category" and not axes.counts:
-            return replace(spec, columns=columns)
+        if kind == "category" or axes.counts:
+            return self._with_categories(spec, int(size), sized_by_data)
+        return spec
+
+    def _with_categories(self, spec: Input, size: int, sized_by_data: bool) -> Input:
+        name, columns = spec.name, spec.columns
         categories = self._categories_of(name)
-        labels, size = categories.labels, int(size) or self._category_size(name)
+        labels = categories.labels
+        size = size or self._category_size(name)
         if labels is not None and len(labels) > size:
             raise DataError(
                 f"Input {name!r} has {len(labels)} categories, {show(labels)}, but the model's table has {size}. "
                 f"Size the table with fd.size({name!r}), or correct the labels."
             )
-        if axes.counts and labels and columns and set(map(str, labels)) == set(columns):
+        if spec.counts and labels and columns and set(map(str, labels)) == set(columns):
+            # The columns of counts are named after the categories, so they are read in the categories' order.
             columns = tuple(map(str, labels))
         inferred = not categories.declared and (sized_by_data or labels is not None)
         if inferred and labels:
@@ -274,61 +237,15 @@ class Source:
 
         Args:
             fixed: The plates that must have a given length.
-            supports: By input, what its values must satisfy. A predicate takes (elements, *own axes), and its
-                result has that shape or lacks its last axes.
+            supports: By input, what its values must satisfy.
             covariates: The inputs that are given, not observed.
             padded: The plates along which the steps after a sample's last observation are cut off.
         """
         if len(inputs) == 1 and not self._stores:
-            self._read_table_as_the_fit_did(inputs[0])
-        self._check_single([spec.name for spec in inputs])
+            self._parts.read_table_as_the_fit_did(inputs[0])
+        self._parts.check_holds([spec.name for spec in inputs])
         stores = [self._store(spec.name, spec) for spec in inputs]
-        for spec, store in zip(inputs, stores, strict=True):
-            if spec.kind == "real" and {"[", "]"} <= set(store.labels or ()):
-                raise DataError(
-                    f"Input {spec.name!r} holds lists that are written as text, as a CSV file stores them. Parse them, "
-                    "as with column.map(json.loads), or save the table as Parquet."
-                )
-        agreed = agree(inputs, stores, fixed)
-        plates = dict.fromkeys([*(plate for spec in inputs for plate in spec.plates), *fixed])
-        checked: dict[str, Values | Bags] = {}
-        extent = {}
-        for spec, store in zip(inputs, stores, strict=True):
-            if spec.counts:
-                width = self._width(spec)
-                store = store.completed([*(agreed[axis] for axis in spec.axes[:-1]), width])
-                checked[spec.name] = bags = Bags(spec, store, width)
-                agreed[spec.axes[-1]] = bags.largest
-            else:
-                store = store.completed([agreed[axis] for axis in spec.axes])
-                checked[spec.name] = values = Values(spec, store, supports.get(spec.name))
-                if spec.kind == "integer":
-                    extent[spec.name] = (int(values.low), int(values.high)) if values.low <= values.high else (0, 0)
-        lengths = {plate: _per_sample(agreed[plate], self._count) for plate in plates}
-        missing = {name: source.missing for name, source in checked.items()}
-        return Dataset(lengths, missing, extent, checked, range(self._count), covariates).trimmed(padded)
-
-    def _width(self, spec: Input) -> int:
-        """The number of columns of a counts input."""
-        width = self._length(spec.name, len(spec.axes) - 1)
-        expected = spec.size if spec.labels is None else len(spec.labels)
-        if width == UNKNOWN:
-            return expected
-        if width > expected or (width < expected and (spec.inferred or spec.labels)):
-            raise DataError(
-                f"Input {spec.name!r} has {width} columns of counts, but the model has {expected} categories. Count "
-                "with the vocabulary of the fit, one column per category."
-            )
-        return width
-
-
-def _per_sample(length: Length, count: int) -> np.ndarray:
-    return np.full(count, length, np.int64) if isinstance(length, int) else length
-
-
-def _without_absent(store: Store) -> Store:
-    """The store in which samples that were left out are empty."""
-    return store.completed([n if isinstance(n, int) else np.maximum(n, 0) for n in store.lengths])
+        return checked_dataset(self._count, inputs, stores, fixed, supports, covariates).trimmed(padded)
 
 
 def _no_length(name: str, axis: str) -> DataError:

@@ -1,107 +1,32 @@
-"""One input's cells, left where the user keeps them and read a few samples at a time."""
+"""One input's cells, left where the user keeps them and read a few samples at a time.
+
+An `ArrayStore` reads one array with the samples along its first axis, and a `ListStore` reads a list of arrays.
+"""
+
+from __future__ import annotations
 
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedecomp.data.compressed import Compressed, Entries
 from fedecomp.data.inputs import Label
+from fedecomp.data.slabs import Length, Rows, inside, pick, sample_shape
 
-Rows = range | np.ndarray
-Length = int | np.ndarray
-"""The length of an axis: one for all samples, or one for each, with UNKNOWN for a sample that was left out."""
-
-UNKNOWN = -1
-SLAB_CELLS = 1 << 17
-
-
-def pick(values: Any, rows: Rows) -> Any:
-    """`values[rows]`, as a view where possible. A single number holds for all rows."""
-    if isinstance(values, int):
-        return values
-    return values[rows.start : rows.stop] if isinstance(rows, range) else values[rows]
-
-
-def slabs(rows: Rows, cells: Length) -> Iterator[Rows]:
-    """Split `rows` into runs of about SLAB_CELLS cells, given each sample's number of cells."""
-    if isinstance(cells, int):
-        step = max(1, SLAB_CELLS // max(1, cells))
-        yield from (rows[start : start + step] for start in range(0, len(rows), step))
-        return
-    ends, start = np.cumsum(pick(cells, rows)), 0
-    while start < len(rows):
-        stop = int(ends.searchsorted(ends[start] + SLAB_CELLS, "right"))
-        yield rows[start:stop]
-        start = stop
-
-
-def ranks(sizes: np.ndarray) -> np.ndarray:
-    """0, 1, ... within each of consecutive runs of these sizes."""
-    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
-
-
-def inside(rows: Rows, lengths: Sequence[Length], padded: Sequence[int]) -> np.ndarray:
-    """Which places of (these samples, *padded) lie within the sample's own `lengths`."""
-    mask = np.ones((len(rows), *padded), bool)
-    for grid, length in zip(np.indices(padded, sparse=True), lengths, strict=True):
-        mask &= grid < np.reshape(pick(length, rows), (-1,) + (1,) * len(padded))
-    return mask
+Sample = np.ndarray | Compressed | None
+"""One sample of a list. A sparse one has the shape (1, ...), and one that was left out is None."""
 
 
 def unmask(array: np.ndarray) -> np.ndarray:
     """A plain array, with NaN or None where `array` is masked."""
     if not isinstance(array, np.ma.MaskedArray):
         return array
-    missing: Any = np.nan if array.dtype.kind in "biuf" else None
+    missing = np.nan if array.dtype.kind in "biuf" else np.array(None)
     return np.where(np.ma.getmaskarray(array), missing, array.data)
-
-
-class Entries(NamedTuple):
-    """The non-zero cells of some samples: how many each has, their sorted flat positions in it, and their values."""
-
-    sizes: np.ndarray
-    positions: np.ndarray
-    values: np.ndarray
-
-    @staticmethod
-    def of_table(table: np.ndarray) -> "Entries":
-        """Those of a dense (samples, cells) table."""
-        used = table != 0
-        flat = np.flatnonzero(used)
-        return Entries(used.sum(axis=1), flat % max(1, table.shape[1]), table.take(flat))
-
-
-@dataclass(frozen=True)
-class Compressed:
-    """A sparse array of any shape as compressed rows, with sorted and distinct positions in each row."""
-
-    starts: np.ndarray
-    positions: np.ndarray
-    values: np.ndarray
-    shape: tuple[int, ...]
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.values.dtype
-
-    def entries(self, rows: Rows) -> Entries:
-        starts = pick(self.starts[:-1], rows)
-        sizes = pick(self.starts[1:], rows) - starts
-        if isinstance(rows, range):
-            cells: Any = slice(self.starts[rows.start], self.starts[rows.stop])
-        else:
-            cells = starts.repeat(sizes) + ranks(sizes)
-        return Entries(sizes, self.positions[cells], self.values[cells])
-
-    def dense(self, rows: Rows) -> np.ndarray:
-        sizes, positions, values = self.entries(rows)
-        table = np.zeros((len(rows), math.prod(self.shape[1:])), self.dtype)
-        table[np.arange(len(rows)).repeat(sizes), positions] = values
-        return table.reshape(len(rows), *self.shape[1:])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,35 +49,39 @@ class Store(ABC):
     stated: bool = False
 
     @abstractmethod
+    def sample(self, row: int) -> np.ndarray:
+        """The cells of one sample, as a view where possible."""
+
+    @abstractmethod
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        """The cells of these samples in one dimension, each sample with its axes in `order`."""
+        """The cells of these samples in one dimension. Each sample is first transposed to `order`."""
 
     @abstractmethod
     def entries(self, rows: Rows) -> Entries:
         """The non-zero cells of these samples."""
 
     @abstractmethod
-    def completed(self, lengths: Sequence[Length]) -> "Store":
-        """The store in which samples that were left out have these lengths, and only missing cells."""
+    def completed(self, lengths: Sequence[Length]) -> Store:
+        """The store in which each sample that was left out has these lengths, and only missing cells."""
 
     @abstractmethod
-    def sample(self, row: int) -> np.ndarray:
-        """The cells of one sample, as a view where possible."""
-
-    @abstractmethod
-    def trimmed(self, lengths: Sequence[Length]) -> "Store":
+    def trimmed(self, lengths: Sequence[Length]) -> Store:
         """The store in which each sample ends at these lengths."""
 
-    def cut(self, rows: np.ndarray, axis: int, starts: np.ndarray, lengths: np.ndarray) -> "Store":
-        """Stretches along one axis of these samples, each as a sample of its own. The other axes are not ragged."""
-        sample, before = functools.lru_cache(1)(self.sample), (slice(None),) * axis
+    def cut(self, rows: np.ndarray, axis: int, starts: np.ndarray, lengths: np.ndarray) -> Store:
+        """A store whose sample i is `lengths[i]` steps of sample `rows[i]` along `axis`, from `starts[i]`.
+
+        The other axes must not be ragged.
+        """
+        sample = functools.lru_cache(1)(self.sample)  # Neighbouring stretches are mostly of one sample.
+        earlier_axes = (slice(None),) * axis
         stretches = zip(rows.tolist(), starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return Ragged(
+        return ListStore(
             count=len(rows),
             lengths=(*self.lengths[:axis], lengths, *self.lengths[axis + 1 :]),
             dtype=self.dtype,
             labels=self.labels,
-            samples=[sample(row)[*before, start:end] for row, start, end in stretches],
+            samples=[sample(row)[*earlier_axes, start:end] for row, start, end in stretches],
         )
 
     def cells(self) -> Length:
@@ -160,30 +89,36 @@ class Store(ABC):
         return math.prod(self.lengths)
 
     def stored(self) -> Length:
-        """How many numbers are kept for each sample."""
+        """How many numbers are kept for each sample. A sparse sample keeps fewer than it has cells."""
         return self.cells()
 
     def spell(self, cell: np.generic) -> str:
-        """A cell as the user wrote it."""
-        if self.labels is not None:
-            return repr(self.labels[cell.item()] if cell.item() >= 0 else None)
-        return str(cell).removesuffix(".0")
+        """A cell as the user wrote it, for a message."""
+        if self.labels is None:
+            return str(cell).removesuffix(".0")
+        code = cell.item()
+        return repr(self.labels[code] if code >= 0 else None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stack(Store):
+class ArrayStore(Store):
     """Samples of one shape, in one array, memory map or sparse matrix."""
 
     array: np.ndarray | Compressed
 
     def _dense(self, rows: Rows) -> np.ndarray:
-        return self.array.dense(rows) if isinstance(self.array, Compressed) else unmask(pick(self.array, rows))
+        if isinstance(self.array, Compressed):
+            return self.array.dense(rows)
+        return unmask(pick(self.array, rows))
+
+    def _transposed(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
+        return self._dense(rows).transpose(0, *(axis + 1 for axis in order))
 
     def sample(self, row: int) -> np.ndarray:
         return self._dense(range(row, row + 1))[0]
 
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        return self._dense(rows).transpose(0, *(axis + 1 for axis in order)).reshape(-1)
+        return self._transposed(rows, order).reshape(-1)
 
     def entries(self, rows: Rows) -> Entries:
         if isinstance(self.array, Compressed):
@@ -194,24 +129,25 @@ class Stack(Store):
         return self
 
     def trimmed(self, lengths: Sequence[Length]) -> Store:
-        return replace(Padded(**vars(self)), lengths=tuple(lengths))
+        return replace(TrimmedArrayStore(**vars(self)), lengths=tuple(lengths))
 
     def stored(self) -> Length:
         return np.diff(self.array.starts) if isinstance(self.array, Compressed) else self.cells()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Padded(Stack):
-    """Samples in one array, which fill it only up to their `lengths`."""
+class TrimmedArrayStore(ArrayStore):
+    """Samples in one array, each of which fills it only up to its own `lengths`."""
 
     def _dense(self, rows: Rows) -> np.ndarray:
-        corner = tuple(slice(np.max(pick(length, rows), initial=0)) for length in self.lengths)
+        used = tuple(slice(np.max(pick(length, rows), initial=0)) for length in self.lengths)
         if isinstance(self.array, Compressed):
-            return self.array.dense(rows)[:, *corner]
-        return unmask(pick(self.array[:, *corner], rows))
+            return self.array.dense(rows)[:, *used]
+        return unmask(pick(self.array[:, *used], rows))
 
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        dense = self._dense(rows).transpose(0, *(axis + 1 for axis in order))
+        dense = self._transposed(rows, order)
+        # The mask needs to reach only as far as the last ragged axis.
         lengths = [self.lengths[axis] for axis in order]
         while lengths and isinstance(lengths[-1], int):
             lengths.pop()
@@ -221,44 +157,55 @@ class Padded(Stack):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ragged(Store):
-    """Samples in a list. A sparse one is a single compressed row, and one that was left out is None."""
+class ListStore(Store):
+    """Samples in a list. If some were left out, only the store that `completed` gives can be read."""
 
-    samples: list[Any]
+    samples: Sequence[Sample]
 
     def sample(self, row: int) -> np.ndarray:
         sample = self.samples[row]
+        assert sample is not None
         return sample.dense(range(1))[0] if isinstance(sample, Compressed) else sample
 
     def flat(self, rows: Rows, order: tuple[int, ...]) -> np.ndarray:
-        arrays: list[Any] = list(map(self.sample, rows))
+        arrays = list(map(self.sample, rows))
+        if not arrays:
+            return np.empty(0, self.dtype)
         if order != tuple(sorted(order)):
             arrays = [array.transpose(order) for array in arrays]
-        return np.concatenate(arrays or [[]], axis=None, dtype=self.dtype, casting="unsafe")
+        return np.concatenate(arrays, axis=None, dtype=self.dtype, casting="unsafe")
 
     def entries(self, rows: Rows) -> Entries:
-        parts = [
-            sample.entries(range(1)) if isinstance(sample, Compressed) else Entries.of_table(sample.reshape(1, -1))
-            for sample in (self.samples[row] for row in rows)
-        ]
-        return Entries(*map(np.concatenate, zip(*parts or [Entries.of_table(np.empty((0, 0)))], strict=True)))
+        if not len(rows):
+            return Entries.of_table(np.empty((0, 0)))
+        fields = zip(*map(self._entries_of, rows), strict=True)
+        return Entries(*map(np.concatenate, fields))
+
+    def _entries_of(self, row: int) -> Entries:
+        sample = self.samples[row]
+        if isinstance(sample, Compressed):
+            return sample.entries(range(1))
+        return Entries.of_table(self.sample(row).reshape(1, -1))
 
     def completed(self, lengths: Sequence[Length]) -> Store:
-        absent = [row for row, sample in enumerate(self.samples) if sample is None]
-        if not absent:
+        left_out = [row for row, sample in enumerate(self.samples) if sample is None]
+        if not left_out:
             return self
-        samples, dtype = list(self.samples), self.dtype
-        if self.labels is None:
-            dtype = dtype if dtype.kind == "f" else np.dtype(float)
-        missing = np.array(np.nan if self.labels is None else -1, dtype)
-        for row in absent:
-            samples[row] = np.broadcast_to(missing, [n if isinstance(n, int) else n[row] for n in lengths])
-        return replace(self, samples=samples, lengths=tuple(lengths), dtype=dtype)
+        if self.labels is not None:
+            missing = np.array(-1, self.dtype)
+        else:
+            missing = np.array(np.nan, self.dtype if self.dtype.kind == "f" else float)
+        samples = list(self.samples)
+        for row in left_out:
+            samples[row] = np.broadcast_to(missing, sample_shape(lengths, row))
+        return replace(self, samples=samples, lengths=tuple(lengths), dtype=missing.dtype)
 
     def trimmed(self, lengths: Sequence[Length]) -> Store:
-        shapes = zip(*(np.broadcast_to(length, self.count).tolist() for length in lengths), strict=True)
+        by_axis = [np.broadcast_to(length, self.count).tolist() for length in lengths]
+        shapes = zip(*by_axis, strict=True)
         samples = [self.sample(row)[*map(slice, shape)] for row, shape in enumerate(shapes)]
         return replace(self, samples=samples, lengths=tuple(lengths))
 
     def stored(self) -> Length:
-        return np.array([len(one.values) if isinstance(one, Compressed) else one.size for one in self.samples])
+        arrays = (sample.values if isinstance(sample, Compressed) else sample for sample in self.samples)
+        return np.array([0 if array is None else array.size for array in arrays])

@@ -9,13 +9,14 @@ from fedecomp.errors import DataError, NumericalError
 from fedecomp.settings import users_settings
 
 Result = TypeVar("Result")
+Batches = Iterable[Any] | Callable[[], Iterable[Any]]
 _END = object()
 
 
 class Stream:
     """Batches that can be read again and again, in the same order. Each has any form that X can have."""
 
-    def __init__(self, source: Iterable[Any] | Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, source: Batches) -> None:
         if isinstance(source, Iterator) or not (callable(source) or isinstance(source, Iterable)):
             raise DataError(
                 f"The batches are read many times, which {type(source).__name__} does not allow. Pass a list, another "
@@ -24,7 +25,7 @@ class Stream:
         self._source = source
 
     def __iter__(self) -> Iterator[Any]:
-        """The source is the user's code, so it runs under the user's JAX settings."""
+        """Each batch in turn. The source is the user's code, so it runs under the user's JAX settings."""
         with users_settings():
             iterator = iter(self._source() if callable(self._source) else self._source)
         while True:
@@ -46,6 +47,6 @@ class Stream:
             raise DataError("There are no batches. Pass at least one, from a source that can be read many times.")
 
 
-def batches(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
+def batches(source: Batches) -> Stream:
     """Mark a re-iterable, or a function that returns an iterator, as the batches of one data set."""
     return Stream(source)

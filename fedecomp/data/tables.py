@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -17,9 +18,31 @@ from fedecomp.errors import DataError
 _ROW_LABELS = re.compile(r"__index_level_\d+__")
 
 
+class Cells(NamedTuple):
+    """A table's cells as (rows, columns), and its categories if all of its columns state theirs."""
+
+    array: np.ndarray
+    categories: list | None
+
+
+class Distinct(NamedTuple):
+    """The distinct cells of an array, and each cell's index into them. A null may have the index -1."""
+
+    indices: np.ndarray
+    cells: list
+
+
+class _Layout(NamedTuple):
+    """What two tables must share to be converted in the same way."""
+
+    kind: type
+    columns: list[Hashable]
+    dtypes: list[object]
+
+
 @dataclass(frozen=True)
 class Table:
-    """A table.
+    """A data frame of any library.
 
     Attributes:
         names: The names of its columns, as text. They may repeat.
@@ -28,7 +51,7 @@ class Table:
 
     frame: nw.DataFrame
     names: tuple[str, ...]
-    keys: tuple[Any, ...]
+    keys: tuple[str, ...]
 
     def column(self, name: str) -> nw.Series:
         if self.names.count(name) > 1:
@@ -44,11 +67,11 @@ class Table:
         return all(map(_is_number, set(self.frame.schema.values())))
 
     @cached_property
-    def _layout(self) -> tuple | None:
+    def _layout(self) -> _Layout | None:
         return _layout(self.frame.to_native())
 
     def numbers_like(self, native: Any) -> np.ndarray | None:
-        """The cells of a table with the numeric columns of this one, or None. They convert all at once."""
+        """The cells of another table, if it has the same numeric columns as this one. Otherwise None."""
         if not self.is_numeric or self._layout is None or _layout(native) != self._layout:
             return None
         return self._numbers(native)
@@ -69,10 +92,10 @@ class Table:
         dtypes = set(self.frame.to_native().dtypes)
         return len(dtypes) == 1 and isinstance(dtypes.pop(), np.dtype)
 
-    def cells(self) -> tuple[np.ndarray, list | None]:
-        """(rows, columns), as a view where possible; and the categories, if all columns state theirs."""
+    def cells(self) -> Cells:
+        """All cells, as a view where possible."""
         if self.is_numeric and (array := self._numbers(self.frame.to_native())) is not None:
-            return array, None
+            return Cells(array, None)
         columns = self.columns()
         arrays = [cells_of(column) for column in columns]
         for name, array in zip(self.names, arrays, strict=True):
@@ -80,8 +103,10 @@ class Table:
                 raise DataError(f"The column {name!r} holds arrays where single values were expected.")
         numeric = all(array.dtype.kind in "biuf" for array in arrays)
         stated = [order for order in map(categories_of, columns) if order is not None]
-        categories = [label for order in stated for label in order] if len(stated) == len(columns) else None
-        return np.stack(arrays, dtype=None if numeric else object).T, categories
+        cells = np.stack(arrays, dtype=None if numeric else object).T
+        if len(stated) < len(columns):
+            return Cells(cells, None)
+        return Cells(cells, [label for order in stated for label in order])
 
     def take(self, rows: np.ndarray) -> Any:
         """These rows, as a table of the same library."""
@@ -114,6 +139,7 @@ def as_column(value: Any) -> nw.Series | None:
 
 
 def _wrap(value: Any) -> Any:
+    """A narwhals frame or series if `value` is a table or a column, and otherwise something else."""
     if isinstance(value, np.ndarray | list | tuple | str | dict):
         return None
     # These stand for a table or a column, but narwhals does not take them as they are.
@@ -133,20 +159,22 @@ def _wrap(value: Any) -> Any:
     return wrapped
 
 
-def _layout(native: Any) -> tuple | None:
-    """A table's class, names and types, where its library tells them quickly."""
+def _layout(native: Any) -> _Layout | None:
+    """A table's layout, or None if its library does not tell it quickly."""
     dtypes = getattr(native, "dtypes", None)
     if dtypes is None or len(getattr(native, "shape", ())) != 2:
         return None
-    return type(native), list(native.columns), list(dtypes)
+    return _Layout(type(native), list(native.columns), list(dtypes))
 
 
 def _renamed(native: Any, names: list[str]) -> Any:
-    """For tables whose columns share a name, which narwhals refuses."""
-    return native.rename_columns(names) if hasattr(native, "column_names") else native.set_axis(names, axis=1)
+    """Rename the columns of a pyarrow or pandas table. narwhals refuses a table in which two share a name."""
+    if hasattr(native, "column_names"):
+        return native.rename_columns(names)
+    return native.set_axis(names, axis=1)
 
 
-def _is_number(dtype: Any) -> bool:
+def _is_number(dtype: nw.dtypes.DType) -> bool:
     return dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean
 
 
@@ -156,8 +184,7 @@ def holds_numbers(column: nw.Series) -> bool:
 
 def categories_of(column: nw.Series) -> list | None:
     """The categories that a column states, in their order."""
-    # The categories of polars' Categorical are those of the whole process, so such a column is just text.
-    if column.dtype != nw.Enum and (column.dtype != nw.Categorical or column.implementation.is_polars()):
+    if column.dtype not in (nw.Enum, nw.Categorical) or _is_polars_categorical(column):
         return None
     native_dtype = getattr(column.to_native(), "dtype", None)
     if (categories := getattr(native_dtype, "categories", None)) is not None:
@@ -167,6 +194,11 @@ def categories_of(column: nw.Series) -> list | None:
     if any(isinstance(label, dict) for label in labels):
         raise _holds_records(column)
     return labels
+
+
+def _is_polars_categorical(column: nw.Series) -> bool:
+    """The categories of polars' Categorical are those of the whole process, so such a column is read as text."""
+    return column.dtype == nw.Categorical and column.implementation.is_polars()
 
 
 def _holds_records(column: nw.Series) -> DataError:
@@ -179,7 +211,7 @@ def _holds_records(column: nw.Series) -> DataError:
 def cells_of(column: nw.Series) -> np.ndarray:
     """A column as an array with NaN or None for nulls. Cells that are lists become arrays."""
     dtype = column.dtype
-    innermost: Any = dtype
+    innermost: object = dtype
     while isinstance(innermost, nw.List | nw.Array):
         innermost = innermost.inner
     if innermost == nw.Struct:
@@ -197,15 +229,14 @@ def row_labels(column: nw.Series) -> tuple[str, ...]:
     return () if index is None or index.dtype.kind != "O" else tuple(map(str, index))
 
 
-def distinct_cells(column: nw.Series) -> tuple[np.ndarray, list] | None:
-    """Each cell's index (-1 for a null) into the distinct cells, and those; None if the library has no quick way."""
+def distinct_cells(column: nw.Series) -> Distinct | None:
+    """The distinct cells of a column, or None if its library has no quick way to find them."""
     if column.implementation.is_pandas_like():
-        codes, distinct = column.to_native().factorize()
-        return codes, distinct.tolist()
-    if column.dtype not in (nw.String, nw.Enum) and not (
-        column.dtype == nw.Categorical and column.implementation.is_polars()
-    ):
+        indices, distinct = column.to_native().factorize()
+        return Distinct(indices, distinct.tolist())
+    if column.dtype not in (nw.String, nw.Enum) and not _is_polars_categorical(column):
         return None
     text = column.cast(nw.String).fill_null("")
     distinct = text.unique().to_list()
-    return text.replace_strict(distinct, list(range(len(distinct))), return_dtype=nw.Int32).to_numpy(), distinct
+    indices = text.replace_strict(distinct, list(range(len(distinct))), return_dtype=nw.Int32)
+    return Distinct(indices.to_numpy(), distinct)

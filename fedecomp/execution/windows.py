@@ -15,7 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.data.stores import ranks
+from fedecomp.data.slabs import ranks
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Excerpt
