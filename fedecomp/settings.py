@@ -6,13 +6,19 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 from jax._src.xla_bridge import backends_are_initialized
 
+if TYPE_CHECKING:
+    from jax._src.config import State
+
+_Settings = Mapping["State", object]
+"""A value for each of some JAX options."""
+
 # The engine broadcasts and mixes types freely, and computes NaN and infinity in cells that it then masks.
-_ENGINE: Mapping[Any, Any] = {
+_ENGINE: _Settings = {
     jax.enable_x64: True,
     jax.numpy_rank_promotion: "allow",
     jax.numpy_dtype_promotion: "standard",
@@ -20,7 +26,8 @@ _ENGINE: Mapping[Any, Any] = {
     jax.debug_infs: False,
     jax.check_tracer_leaks: False,
 }
-_USERS: ContextVar[Mapping[Any, Any] | None] = ContextVar("user's settings", default=None)
+# The user's settings while the engine's are in force, and None at other times.
+_USERS: ContextVar[_Settings | None] = ContextVar("user's settings", default=None)
 _forked_from_jax = False
 
 
@@ -34,7 +41,8 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork.
 
 
 @contextmanager
-def _switched(settings: Mapping[Any, Any], users: Mapping[Any, Any] | None) -> Iterator[None]:
+def _switched(settings: _Settings, users: _Settings | None) -> Iterator[None]:
+    """Put `settings` in force, and keep `users` for `users_settings` to return to."""
     token = _USERS.set(users)
     try:
         with ExitStack() as stack:
@@ -60,6 +68,6 @@ def engine_settings() -> Iterator[None]:
 
 @contextmanager
 def users_settings() -> Iterator[None]:
-    """For the user's own code that the engine calls, such as a source of batches."""
+    """Return to the user's settings, for their own code that the engine calls, such as a source of batches."""
     with _switched(_USERS.get() or {}, None):
         yield

@@ -13,7 +13,16 @@ Tables of pandas, polars and pyarrow are read through narwhals, in `tables`.
 from fedecomp.data.categories import Categories, Seen
 from fedecomp.data.dataset import Dataset
 from fedecomp.data.forms import count_samples, is_named, take_samples
-from fedecomp.data.inputs import ELEMENTS_MISSING, NONE_MISSING, PARTLY_MISSING, Axes, Input, PaddedArrays, Support
+from fedecomp.data.inputs import (
+    ELEMENTS_MISSING,
+    NONE_MISSING,
+    PARTLY_MISSING,
+    SCALAR,
+    Axes,
+    Input,
+    PaddedArrays,
+    Support,
+)
 from fedecomp.data.source import Source
 from fedecomp.data.streams import Stream, batches
 from fedecomp.data.tables import as_table
@@ -22,6 +31,7 @@ __all__ = [
     "ELEMENTS_MISSING",
     "NONE_MISSING",
     "PARTLY_MISSING",
+    "SCALAR",
     "Axes",
     "Categories",
     "Dataset",

@@ -6,18 +6,20 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from fedecomp.graph.concrete import MOVES
-from fedecomp.graph.program import Interval, Op, Program
+from fedecomp.graph.lookups import as_wrap
+from fedecomp.graph.operations import Op
+from fedecomp.graph.program import Interval, Program
 
 _ANYTHING = (-math.inf, math.inf)
+# Besides the moves, these give only values that their first operand holds.
 _KEEP_VALUES = {"dynamic_slice", "reduce_max", "reduce_min", "split", "unstack", "tile", "stop_gradient"}
 # With the other operands held, each of these is monotone in every operand, so its extremes lie at the corners.
-_MONOTONE: dict[str, Callable[..., Any]] = {
+_MONOTONE: dict[str, Callable[..., float]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -35,8 +37,8 @@ _MONOTONE: dict[str, Callable[..., Any]] = {
 }
 
 
-def range_of(dtype: Any) -> Interval:
-    """All that a type can hold. As a node's interval, it says that nothing is known."""
+def range_of(dtype: np.dtype) -> Interval:
+    """The interval of all that a type can hold. A node has this one if nothing is known about it."""
     if jnp.issubdtype(dtype, jnp.integer):
         return int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
     return (0, 1) if jnp.issubdtype(dtype, jnp.bool_) else _ANYTHING
@@ -47,21 +49,22 @@ def _span(values: Iterable[float]) -> Interval:
     return min(values), max(values)
 
 
-def _at_corners(function: Callable[..., Any], operands: Sequence[Interval]) -> Interval:
+def _at_corners(function: Callable[..., float], operands: Sequence[Interval]) -> Interval:
     return _span(itertools.starmap(function, itertools.product(*operands)))
 
 
-def _of_constant(constant: Any) -> Interval:
+def _of_constant(constant: np.ndarray) -> Interval:
     if not isinstance(constant, np.ndarray) or constant.dtype.kind not in "biuf" or not constant.size:
         return _ANYTHING
     return constant.min().item(), constant.max().item()
 
 
 def _of_choice(program: Program, op: Op, found: Mapping[int, Interval]) -> Interval:
-    if wrapped := program.wrapped(op):
-        (low, high), size = found[wrapped[0]], wrapped[1]
+    """The interval of a `select_n`: that of all the cases which can be chosen."""
+    if wrap := as_wrap(program, op):
+        low, high = found[wrap.node]
         if low < 0 <= high:
-            return min(0, low + size), max(high, size - 1)
+            return min(0, low + wrap.size), max(high, wrap.size - 1)
     first, last = found[op.inputs[0]]
     cases = op.inputs[1:]
     if 0 <= first <= last < len(cases):
@@ -73,14 +76,18 @@ def _of_sum(program: Program, op: Op, operands: Sequence[Interval]) -> Interval:
     shape = program.shapes[op.inputs[0]]
     if op.name == "cumsum":
         return _at_corners(operator.mul, [operands[0], (1, shape[op.params["axis"]])])
-    axes = op.params["axes"] if op.name == "reduce_sum" else op.params["dimension_numbers"][0][0]
+    if op.name == "reduce_sum":
+        axes = op.params["axes"]
+    else:
+        (axes, _), _ = op.params["dimension_numbers"]  # The contracted axes of the first operand.
     count = math.prod(shape[axis] for axis in axes)
     return _at_corners(lambda *factors: count * math.prod(factors), operands)
 
 
 def _of_integers(name: str, operands: Sequence[Interval]) -> Interval:
     """The operations that are only followed on whole numbers."""
-    (low, high), (least, most) = operands[0], operands[-1]
+    low, high = operands[0]
+    least, most = operands[-1]
     if name == "div" and least > 0:
         return _at_corners(lambda x, y: x // y if x >= 0 else -(-x // y), operands)
     if name == "rem" and least > 0:
@@ -88,66 +95,91 @@ def _of_integers(name: str, operands: Sequence[Interval]) -> Interval:
     if name == "and" and min(low, least) >= 0:
         return 0, min(high, most)
     if name in ("eq", "ne") and low == high and least == most:
-        return _span([(low == least) == (name == "eq")])
+        outcome = low == least if name == "eq" else low != least
+        return outcome, outcome
     return _ANYTHING
 
 
-def _step(program: Program, op: Op, found: Mapping[int, Interval]) -> Interval:
+def _of_power(op: Op, operand: Interval) -> Interval:
+    """The interval of |x| or of a whole power. Its extremes lie at the ends, or at the point nearest to zero."""
+    low, high = operand
+    points = (low, min(max(low, 0), high), high)
+    if op.name == "abs":
+        return _span(map(abs, points))
+    exponent = op.params.get("y", 2)
+    return _span(math.prod([x] * exponent) for x in points)  # A product overflows to infinity, where ** raises.
+
+
+def _of_gather(op: Op, table: Interval) -> Interval:
+    if op.params["mode"].name != "FILL_OR_DROP":
+        return table
+    fill = op.params["fill_value"]
+    if fill is None or math.isnan(fill):
+        return _ANYTHING
+    return _span([*table, np.asarray(fill).item()])
+
+
+def _of_operation(program: Program, op: Op, found: Mapping[int, Interval]) -> Interval:
     """The interval of an operation's results if their type could hold any number."""
     operands = [found[node] for node in op.inputs]
-    dtype = program.dtypes[op.outputs[0]]
     if op.name in MOVES or op.name == "pad":
         return _span(itertools.chain(*operands))
     if op.name in _KEEP_VALUES:
         return operands[0]
     if op.name == "gather":
-        fill = op.params["fill_value"]
-        return operands[0] if op.params["mode"].name != "FILL_OR_DROP" else _with_fill(operands[0], fill)
+        return _of_gather(op, operands[0])
     if op.name == "select_n":
         return _of_choice(program, op, found)
     if op.name == "iota":
         return 0, op.params["shape"][op.params["dimension"]] - 1
     if op.name in ("argmax", "argmin"):
         return 0, program.shapes[op.inputs[0]][op.params["axes"][0]] - 1
-    if not all(math.isfinite(end) for end in itertools.chain(*operands)):
-        return _ANYTHING
+    if all(map(math.isfinite, itertools.chain(*operands))):
+        return _of_arithmetic(program, op, operands)
+    return _ANYTHING
+
+
+def _of_arithmetic(program: Program, op: Op, operands: Sequence[Interval]) -> Interval:
+    """The interval of a computation on operands that are all bounded."""
+    dtype = program.dtypes[op.outputs[0]]
     if op.name == "convert_element_type" and not jnp.issubdtype(dtype, jnp.bool_):
         return _at_corners(int if jnp.issubdtype(dtype, jnp.integer) else float, operands)
     if op.name in _MONOTONE:
         return _at_corners(_MONOTONE[op.name], operands)
     if op.name in ("abs", "square") or (op.name == "integer_pow" and op.params["y"] >= 0):
-        (low, high), exponent = operands[0], op.params.get("y", 2)
-        extremes = (low, min(max(low, 0), high), high)
-        return _span(abs(x) if op.name == "abs" else math.prod([x] * exponent) for x in extremes)
-    if not op.inputs or not all(program.is_whole(node) for node in op.inputs):
+        return _of_power(op, operands[0])
+    if not op.inputs or not all(map(program.is_whole, op.inputs)):
         return _ANYTHING
     if op.name in ("reduce_sum", "cumsum", "dot_general"):
         return _of_sum(program, op, operands)
     return _of_integers(op.name, operands)
 
 
-def _with_fill(interval: Interval, fill: Any) -> Interval:
-    return _ANYTHING if fill is None or math.isnan(fill) else _span([*interval, np.asarray(fill).item()])
-
-
-def _held_by(dtype: Any, interval: Interval) -> Interval:
-    """A result that overflows may be anything. So may one that a narrow float rounds, or NaN."""
+def _held_by(dtype: np.dtype, interval: Interval) -> Interval:
+    """The interval once a type holds the values. Nothing is known if they overflow, may be rounded, or are NaN."""
     least, most = range_of(dtype)
-    rounds = (least, most) == _ANYTHING and dtype != np.float64
-    return interval if least <= interval[0] <= interval[1] <= most and not rounds else (least, most)
+    is_narrow_float = (least, most) == _ANYTHING and dtype != np.float64
+    low, high = interval
+    if is_narrow_float or not least <= low <= high <= most:
+        return least, most
+    return interval
 
 
 def bounds(program: Program, nodes: Iterable[int], limits: Mapping[str, Interval] | None = None) -> dict[int, Interval]:
     """The intervals of these nodes and of those that they need, for inputs within `limits` or the program's own."""
     limits = {**program.limits, **(limits or {})}
-    ops, leaves = program.needs(nodes)
+    needs = program.needs(nodes)
     found = {}
-    for leaf in leaves:
-        given = limits.get(program.inputs[leaf], _ANYTHING) if leaf in program.inputs else None
-        found[leaf] = _held_by(program.dtypes[leaf], given or _of_constant(program.constants[leaf]))
-    for op in ops:
-        interval = _step(program, op, found)
-        found.update({node: _held_by(program.dtypes[node], interval) for node in op.outputs})
+    for leaf in needs.leaves:
+        if leaf in program.inputs:
+            interval = limits.get(program.inputs[leaf], _ANYTHING)
+        else:
+            interval = _of_constant(program.constants[leaf])
+        found[leaf] = _held_by(program.dtypes[leaf], interval)
+    for op in needs.ops:
+        interval = _of_operation(program, op, found)
+        for node in op.outputs:
+            found[node] = _held_by(program.dtypes[node], interval)
     return found
 
 

@@ -1,4 +1,4 @@
-"""What the call that made an operation tells, where the jaxpr does not."""
+"""Reading the Python call behind an equation, for what the jaxpr does not record."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import itertools
 import linecache
 import os
 from types import CodeType
-from typing import Any
 
 import jax
 import numpy as np
 import numpyro
+from jax.extend import core
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, np, numpyro))
 
@@ -31,7 +31,7 @@ def _source_of(code: CodeType, offset: int) -> str:
     return b"".join(lines).decode(errors="replace")
 
 
-def may_leave_table(eqn: Any) -> bool:
+def may_leave_table(eqn: core.JaxprEqn) -> bool:
     """Whether the author of an indexing equation chose what an index out of range does.
 
     `x.at[i].get(mode="clip")` traces to the same jaxpr as `x[i]`, and `x.at[i].set(v, mode="drop")` to the same as
@@ -43,8 +43,11 @@ def may_leave_table(eqn: Any) -> bool:
     if "mode" in eqn.params and eqn.params["mode"].name == "CLIP":
         return True
     traceback = eqn.source_info.traceback
-    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-    for (code, _), (caller, offset) in itertools.pairwise(frames):
+    if not traceback:
+        return scatters
+    # Walk outwards from the primitive to the method of `.at`, and read the expression that called it.
+    codes, offsets = traceback.raw_frames()
+    for code, caller, offset in zip(codes, codes[1:], offsets[1:], strict=False):
         if code.co_qualname.startswith("_IndexUpdateRef."):
             source = _source_of(caller, offset)
             return in_library(caller.co_filename) or not source or "mode=" in source.replace(" ", "")

@@ -2,28 +2,18 @@
 
 from __future__ import annotations
 
-from numpyro.distributions import constraints
-
 from fedecomp.errors import DeclarationError
+from fedecomp.families import support_of
 from fedecomp.graph.forms import form_of
-from fedecomp.graph.indexing import check_indices
+from fedecomp.graph.index_checks import check_indices
 from fedecomp.graph.references import current, is_lagged
-from fedecomp.graph.structure import Factor, Graph
+from fedecomp.graph.structure import Factor, Graph, plate_name
 from fedecomp.language import Declaration
 from fedecomp.tensors import is_plate, plate_dim
 
-# The supports that are too wide for an argument with this constraint, and the name to suggest.
-_TOO_WIDE = (
-    (constraints.positive, "positive", [constraints.real]),
-    (constraints.nonnegative, "positive", [constraints.real]),
-    (constraints.unit_interval, "unit_interval", [constraints.real, constraints.positive]),
-    (constraints.simplex, "simplex", [constraints.real, constraints.positive, constraints.unit_interval]),
-    (constraints.positive_definite, "positive_definite", [constraints.real, constraints.positive]),
-    (constraints.lower_cholesky, "lower_cholesky", [constraints.real, constraints.positive_definite]),
-)
-
 
 def check_graph(graph: Graph, declaration: Declaration) -> None:
+    """Raise a DeclarationError for the first mistake that is found."""
     _check_inputs(graph, declaration)
     for factor in graph.factors:
         _check_plates(graph, factor)
@@ -47,12 +37,13 @@ def _check_inputs(graph: Graph, declaration: Declaration) -> None:
 
 
 def _check_plates(graph: Graph, factor: Factor) -> None:
+    """A variable may depend only on what has a single value in each of its own elements."""
     child = factor.variable
-    for name in frozenset().union(*(link.inputs for link in factor.links)):
-        plates = (name[1:],) if is_plate(name) else graph[name].plates
+    for name in factor.inputs:
+        plates = (plate_name(name),) if is_plate(name) else graph[name].plates
         if not set(plates) <= set(child.plates):
             raise DeclarationError(
-                f"{child.source!r} depends on {name.lstrip('@')!r}, which varies along the plates {plates}. "
+                f"{child.source!r} depends on {plate_name(name)!r}, which varies along the plates {plates}. "
                 f"Declare {child.source!r} inside those plates."
             )
         if is_lagged(name) and (factor.step != "rest" or plates != child.plates):
@@ -70,20 +61,23 @@ def _check_plates(graph: Graph, factor: Factor) -> None:
 def _check_constraints(graph: Graph, factor: Factor) -> None:
     """An argument that is a variable, as it stands, must be able to hold all of that variable's values."""
     for argument, link in factor.arguments.items():
-        for needed, suggestion, too_wide in _TOO_WIDE:
-            if factor.constraints.get(argument) is not needed:
+        needed = support_of(factor.constraints.get(argument))
+        for name in link.inputs:
+            if is_plate(name) or graph[name].is_data:
                 continue
-            for name in (n for n in link.inputs if not is_plate(n) and not graph[n].is_data):
-                form = form_of(link, name)
-                if form and form.plain and any(graph[name].support is support for support in too_wide):
-                    raise DeclarationError(
-                        f"{name!r} is the {argument} of {factor.variable.source!r}, which must be {suggestion}, but it "
-                        f"ranges over {graph[name].support}. Declare it with the constraint or a "
-                        f"distribution that is {suggestion}."
-                    )
+            support = graph[name].support
+            if not any(support is too_wide for too_wide in needed.too_wide):
+                continue
+            form = form_of(link, name)
+            if form and form.plain:
+                raise DeclarationError(
+                    f"{name!r} is the {argument} of {factor.variable.source!r}, which must be {needed.name}, but it "
+                    f"ranges over {support}. Declare it with the constraint or a distribution that is {needed.name}."
+                )
 
 
 def _check_derivatives(graph: Graph) -> None:
+    """Continuous latents and parameters need gradients, so they must not pass through a callback."""
     for op in graph.program.ops:
         if op.differentiated.isdisjoint(("pure_callback", "io_callback")):
             continue
@@ -97,21 +91,23 @@ def _check_derivatives(graph: Graph) -> None:
 
 
 def _check_bag(graph: Graph, name: str, plate: str) -> None:
+    """Counts keep neither the order of the tokens nor which is which, so nothing may depend on those."""
     bag = graph[name]
     if not bag.enumerated or bag.plates[-1] != plate:
         raise DeclarationError(
             f"{name!r} is given as counts, so it must be one Categorical in the innermost plate {plate!r}."
         )
     for variable in graph.declared.values():
-        if plate in variable.plates and variable is not bag and (variable.is_data or variable.plates != bag.plates):
+        if variable is bag or plate not in variable.plates:
+            continue
+        if variable.is_data or variable.plates != bag.plates:
             raise DeclarationError(
                 f"{variable.name!r} stands in the plate {plate!r}, but counts of {name!r} do not say which token is "
                 f"which. Give {name!r} as a sequence of tokens instead of fd.counts."
             )
     for factor in graph.factors:
-        if plate in factor.variable.plates and (
-            factor.step or any(plate_dim(plate) in link.inputs for link in factor.links)
-        ):
+        uses_order = factor.step or plate_dim(plate) in factor.inputs
+        if plate in factor.variable.plates and uses_order:
             raise DeclarationError(
                 f"{factor.variable.source!r} uses the order of the plate {plate!r}, but counts of {name!r} have none. "
                 f"Give {name!r} as a sequence of tokens instead of fd.counts."

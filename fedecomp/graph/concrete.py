@@ -7,23 +7,38 @@ from typing import Any
 
 import numpy as np
 
+NumPyRule = Callable[..., np.ndarray]
+"""Takes a primitive's operands by position and its parameters by name."""
 
-def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
-    return np.broadcast_to(np.expand_dims(x, [i for i in range(len(shape)) if i not in broadcast_dimensions]), shape)
+
+def _broadcast(x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object) -> np.ndarray:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Any:
+def _slice(
+    x: np.ndarray,
+    *,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None,
+    **_: object,
+) -> np.ndarray:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-# Each output element is one input element.
-MOVES: dict[str, Callable[..., Any]] = {
+def _reshape(x: np.ndarray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: object) -> np.ndarray:
+    if dimensions is not None:
+        x = x.transpose(dimensions)
+    return np.reshape(x, new_sizes)
+
+
+# In these primitives each element of the result is one element of an operand.
+MOVES: dict[str, NumPyRule] = {
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "squeeze": lambda x, *, dimensions, **_: np.squeeze(x, tuple(dimensions)),
-    "reshape": lambda x, *, new_sizes, dimensions, **_: np.reshape(
-        x if dimensions is None else x.transpose(dimensions), new_sizes
-    ),
+    "reshape": _reshape,
     "transpose": lambda x, *, permutation, **_: np.transpose(x, permutation),
     "rev": lambda x, *, dimensions, **_: np.flip(x, tuple(dimensions)),
     "copy": lambda x, **_: x,
@@ -32,16 +47,16 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+def _ignoring_params(function: NumPyRule) -> NumPyRule:
     return lambda *xs, **_: function(*xs)
 
 
-def _divide(x: Any, y: Any) -> Any:
+def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Integers are divided towards zero."""
     return (x - np.fmod(x, y)) // y if x.dtype.kind in "iu" else x / y
 
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, NumPyRule] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -64,9 +79,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
 }
 
-NUMPY: dict[str, Callable[..., Any]] = {
+NUMPY: dict[str, NumPyRule] = {
     **MOVES,
-    **{name: _plain(function) for name, function in _ARITHMETIC.items()},
+    **{name: _ignoring_params(function) for name, function in _ARITHMETIC.items()},
     "iota": lambda *, shape, dimension, **_: np.indices(shape)[dimension],
 }
 
@@ -78,7 +93,7 @@ ELEMENTWISE = {
 }
 
 
-def fold(name: str, operands: Sequence[Any], params: Mapping[str, Any], dtype: Any) -> np.ndarray | None:
+def fold(name: str, operands: Sequence[np.ndarray], params: Mapping[str, Any], dtype: np.dtype) -> np.ndarray | None:
     """An operation on constants. None where NumPy may differ from XLA, as in a division by zero or a cast of 1e30."""
     types = [dtype, *(x.dtype for x in operands)]
     if name not in NUMPY or not all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):

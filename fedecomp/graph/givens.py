@@ -6,17 +6,18 @@ table. One that `~` negates is a boolean.
 
 from __future__ import annotations
 
-import functools
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fedecomp.graph.concrete import MOVES
+from fedecomp.graph.discovery import Discovery
+from fedecomp.graph.lookups import lookup
 from fedecomp.graph.messages import is_about_types
-from fedecomp.graph.recording import Discovery
 from fedecomp.graph.references import current
 from fedecomp.graph.structure import Graph, Variable
 
@@ -36,73 +37,109 @@ def _integers(found: Discovery) -> set[str]:
     return {name for name in _givens(found) if found.variables[name].integer}
 
 
-def _is_integer(found: Discovery, whole: bool, exceptions: Collection[str], name: str) -> bool:
-    return (whole or found.is_category(name)) != (name in exceptions)
+class _Attempt(NamedTuple):
+    """One assignment of types to the givens.
+
+    Attributes:
+        all_integers: Whether givens are integers by default. Otherwise only the known categories are.
+        exceptions: The givens that have the other type.
+    """
+
+    all_integers: bool
+    exceptions: frozenset[str]
+
+    def is_integer(self, found: Discovery, name: str) -> bool:
+        by_default = self.all_integers or found.is_category(name)
+        return not by_default if name in self.exceptions else by_default
+
+
+class _Failure(NamedTuple):
+    """The error that ended a run of the body, and the variables that the run had declared."""
+
+    error: Exception
+    variables: dict[str, Variable]
 
 
 def first_that_runs(found: Discovery, run: Callable[[], Result]) -> Result:
     """Run the body with real givens, then with integers, and then with more and more exceptions to either."""
-    queue = deque((whole, frozenset[str]()) for whole in (False, True))
+    queue = deque([_Attempt(False, frozenset()), _Attempt(True, frozenset())])
     seen = set(queue)
-    failures: list[tuple[Exception, dict[str, Variable]]] = []
+    failures: list[_Failure] = []
     while queue and len(failures) < _ATTEMPTS:
-        whole, exceptions = queue.popleft()
-        found.is_integer = functools.partial(_is_integer, found, whole, exceptions)
+        attempt = queue.popleft()
+        found.is_integer = partial(attempt.is_integer, found)
         try:
             return run()
         except Exception as error:
             if not _givens(found) or not is_about_types(error):
                 raise
-            failures.append((error, dict(found.variables)))
+            failures.append(_Failure(error, dict(found.variables)))
         for name in _givens(found):
-            if (assignment := (whole, exceptions | {name})) not in seen:
-                seen.add(assignment)
-                queue.append(assignment)
-    # The run that came furthest shows the real mistake. Of equals, the one with integers passes every index.
-    furthest, variables = max([failures[1], *failures], key=lambda failure: len(failure[1]))
-    found.variables.update(variables)
-    raise furthest
+            variant = _Attempt(attempt.all_integers, attempt.exceptions | {name})
+            if variant not in seen:
+                seen.add(variant)
+                queue.append(variant)
+    # The run that came furthest shows the real mistake. In a tie the one with integers wins, since its indices work.
+    with_integers = failures[1]
+    furthest = max([with_integers, *failures], key=lambda failure: len(failure.variables))
+    found.variables.update(furthest.variables)
+    raise furthest.error
 
 
 def with_fewest_integers(found: Discovery, graph: Graph, run: Callable[[], Graph]) -> Graph:
     """Make real each integer given that the body also runs with as a real number."""
-    integers, settled = _integers(found), dict(found.variables)
+    integers = _integers(found)
     if not integers:
         return graph
-    indices = {current(name) for read in graph.reads for name in read.index_inputs}
-    direct = {current(name) for read in graph.reads for name in read.program.lookup(read.op).values()}
-    kept = {name for name in integers if found.is_sized(name) or found.count_labels(name)}
-    kept |= {name for name in integers & indices if found.is_category(name)}
-    if len(direct & integers) > MAX_RETRIED:
-        kept |= direct
+    variables = dict(found.variables)
 
     def make_real(names: Sequence[str]) -> None:
-        nonlocal graph, integers, settled
-        found.is_integer = integers.difference(names).__contains__
+        """Try all of these at once, and if the body then fails, each half in turn."""
+        nonlocal graph, integers, variables
+        remaining = integers.difference(names)
+        found.is_integer = lambda name: name in remaining
         try:
             graph = run()
-            integers, settled = _integers(found), dict(found.variables)
         except Exception:
             if len(names) > 1:
                 make_real(names[: len(names) // 2])
                 make_real(names[len(names) // 2 :])
+        else:
+            integers, variables = _integers(found), dict(found.variables)
 
-    if others := sorted(integers - indices - kept):
+    in_indices = {current(name) for read in graph.reads for name in read.index_inputs}
+    candidates = integers - _stay_integers(found, graph, in_indices)
+    if others := sorted(candidates - in_indices):
         make_real(others)
-    for name in sorted(integers & indices - kept):
+    for name in sorted(candidates & in_indices):
         make_real([name])
     found.variables.clear()
-    found.variables.update(settled)
+    found.variables.update(variables)
     return graph
 
 
-def _categories(found: Discovery, graph: Graph, given: Variable) -> int:
-    """The number that fd.size gave, else the shortest table that confines the given, else its labels; or 0."""
+def _stay_integers(found: Discovery, graph: Graph, in_indices: set[str]) -> set[str]:
+    """The integer givens that are not tried as real numbers."""
+    integers = _integers(found)
+    kept = {name for name in integers if found.is_sized(name) or found.count_labels(name)}
+    kept |= {name for name in integers & in_indices if found.is_category(name)}
+    are_indices = {current(name) for read in graph.reads for name in lookup(read.program, read.op).values()}
+    if len(are_indices & integers) > MAX_RETRIED:
+        kept |= are_indices
+    return kept
+
+
+def _count_categories(found: Discovery, graph: Graph, given: Variable) -> int:
+    """The number of categories of an integer given, or 0 if it has none.
+
+    That is what `fd.size` gave, or else the length of the shortest table that it must stay inside, or else the number
+    of its declared labels.
+    """
     if found.is_sized(given.name):
         return found.sizes[given.name]
     sizes = []
     for read in graph.reads:
-        for axis, name in read.program.lookup(read.op).items():
+        for axis, name in lookup(read.program, read.op).items():
             size = read.shape[axis]
             if current(name) == given.name and (found.is_category(given.name) or read.confines(name, size)):
                 sizes.append(size)
@@ -126,10 +163,14 @@ def _negated(graph: Graph, names: Collection[str]) -> set[str]:
 
 def settle_types(found: Discovery, graph: Graph) -> bool:
     """Mark the categories and the booleans among the givens, and tell whether there are any."""
-    integers, changed = _integers(found), False
-    found.booleans = _negated(graph, integers) if integers else set()
-    for name in _givens(found):
+    integers = _integers(found)
+    if not integers:
+        return False
+    found.booleans = _negated(graph, integers)
+    has_categories = False
+    for name in sorted(integers):
         given = found.variables[name]
-        if given.integer and (states := _categories(found, graph, given)):
-            found.variables[name], changed = replace(given, states=states, integer=False), True
-    return changed or bool(found.booleans)
+        if states := _count_categories(found, graph, given):
+            found.variables[name] = replace(given, states=states, integer=False)
+            has_categories = True
+    return has_categories or bool(found.booleans)

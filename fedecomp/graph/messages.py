@@ -18,8 +18,10 @@ from fedecomp.language import Declaration
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _ENGINE = tuple(os.path.join(_PACKAGE, layer, "") for layer in ("graph", "language", "families"))
 _OURS = (DeclarationError, DataError, LimitError)
+_REWORDED = (TypeError, ValueError, IndexError, AssertionError, NotImplementedError, errors.UnexpectedTracerError)
 _ABOUT_TYPES = re.compile(r"integer|boolean|dtype|\btypes?\b", re.IGNORECASE)
 _ABOUT_SHAPES = re.compile(r"shape|dimension|broadcast|\baxis\b|\baxes\b|\bsize\b|indices|unpack|\brank\b|0-d", re.I)
+# By the error that JAX raises when a tracer is used as a concrete value, the end of a sentence with the fix.
 _CONCRETE = {
     errors.TracerBoolConversionError: "Python's `if` cannot branch on it. Index a table with it, or use jnp.where.",
     errors.TracerArrayConversionError: "NumPy cannot take it. Use jax.numpy, as in jnp.asarray(table)[z].",
@@ -55,8 +57,10 @@ def _relevant(variables: Mapping[str, Variable], line: str) -> list[Variable]:
 
 
 def _with_shape(variable: Variable) -> str:
-    along = f" along {', '.join(map(repr, variable.axes))}" if variable.is_data and variable.axes else ""
-    return f"{variable.name!r} has shape {variable.shape}{along}"
+    described = f"{variable.name!r} has shape {variable.shape}"
+    if variable.is_data and variable.axes:
+        return f"{described} along {', '.join(map(repr, variable.axes))}"
+    return described
 
 
 def _fix(cause: str, variables: list[Variable]) -> str:
@@ -81,7 +85,8 @@ def _reworded(error: Exception, line: str, variables: list[Variable]) -> str:
         )
     for kind, fix in _CONCRETE.items():
         if isinstance(error, kind):
-            names = [v.name for v in variables if v.role != "param" or v.name in line] or [v.name for v in variables]
+            suspects = [v for v in variables if v.role != "param" or v.name in line]
+            names = [v.name for v in suspects or variables]
             return (
                 f"a variable ({', '.join(map(repr, names))}) is used as a concrete value. "
                 f"A variable stands for all of its values at once, so {fix}"
@@ -91,27 +96,32 @@ def _reworded(error: Exception, line: str, variables: list[Variable]) -> str:
     return f"{cause}.{shapes} {_fix(cause, variables)}"
 
 
+def _users_frame(error: Exception, declaration: Declaration) -> traceback.FrameSummary | None:
+    """The innermost frame in the body's own file, or else in any code that is the user's."""
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not in_library(frame.filename) and not frame.filename.startswith(_ENGINE)]
+    in_body = [frame for frame in users if frame.filename == declaration.body.__code__.co_filename]
+    if in_body:
+        return in_body[-1]
+    return users[-1] if users else None
+
+
 @contextmanager
 def in_users_terms(declaration: Declaration, variables: Mapping[str, Variable]) -> Iterator[None]:
-    """An error that the user's own code raises on purpose passes unchanged, and so does a NameError or the like."""
+    """Turn the errors of JAX and NumPyro into a DeclarationError that quotes the body's line.
+
+    An error that the user's own code raises on purpose passes unchanged, and so does a NameError or the like.
+    """
     try:
         yield
     except _OURS:
         raise
-    except (
-        TypeError,
-        ValueError,
-        IndexError,
-        AssertionError,
-        NotImplementedError,
-        errors.UnexpectedTracerError,
-    ) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if not in_library(f.filename) and not f.filename.startswith(_ENGINE)]
-        own = [f for f in own if f.filename == declaration.body.__code__.co_filename] or own
-        line = (own[-1].line or "") if own else ""
+    except _REWORDED as error:
+        frame = _users_frame(error, declaration)
+        line = (frame.line if frame else None) or ""
         if re.match(r"(raise|assert)\b", line):
             raise
-        where = f"line {own[-1].lineno} of {declaration.name}" if own else declaration.name
-        quoted = f": `{line}`" if line else ""
-        raise DeclarationError(f"In {where}{quoted}, {_reworded(error, line, _relevant(variables, line))}") from error
+        where = f"line {frame.lineno} of {declaration.name}" if frame else declaration.name
+        if line:
+            where += f": `{line}`"
+        raise DeclarationError(f"In {where}, {_reworded(error, line, _relevant(variables, line))}") from error

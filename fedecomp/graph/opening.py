@@ -1,8 +1,8 @@
-"""A program with its branches, loops and calls opened, so that the indexing inside them can be checked."""
+"""A program with its branches, loops and calls inlined, so that the indexing inside them can be checked."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,47 +10,58 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from fedecomp.graph.program import Program, primitives_in
+from fedecomp.graph.operations import primitives_in
+from fedecomp.graph.program import Program
 from fedecomp.graph.reads import is_indexing
 
 # The most steps of a scan that are written out.
 MAX_UNROLLED = 128
+# By primitive, the parameter that holds the function which it calls.
 _CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "checkpoint": "jaxpr", "remat2": "jaxpr"}
 
 
 class _Opened(Program):
-    """It computes the same values. Its gradients may differ, so the engine never runs it."""
+    """A program with the same values as the original. Its gradients may differ, so the engine never runs it."""
 
-    def _call(self, function: Callable[..., Any], nodes: Sequence[int]) -> list[int]:
+    def _add_call(self, function: Callable[..., object], nodes: Sequence[int]) -> list[int]:
+        """Trace a function on these nodes, and return the nodes of its results."""
         avals = [jax.ShapeDtypeStruct(self.shapes[node], self.dtypes[node]) for node in nodes]
-        return self._open(jax.make_jaxpr(function)(*avals), nodes)
+        return self._inline(jax.make_jaxpr(function)(*avals), nodes)
 
-    def _record(self, eqn: Any, inputs: Sequence[int]) -> Sequence[int]:
-        name = eqn.primitive.name
+    def _add_equation(self, eqn: core.JaxprEqn, inputs: Sequence[int]) -> Sequence[int]:
+        name, params = eqn.primitive.name, eqn.params
         if name in _CALLS:
-            inner = eqn.params[_CALLS[name]]
-            return self._open(inner if hasattr(inner, "consts") else core.ClosedJaxpr(inner, ()), inputs)
-        if name == "cond" and not eqn.params.get("branches_platforms"):
-            branches = [self._open(branch, inputs[1:]) for branch in eqn.params["branches"]]
-            return [self._call(lax.select_n, [inputs[0], *cases])[0] for cases in zip(*branches, strict=True)]
-        is_short = name == "scan" and 0 < eqn.params["length"] <= MAX_UNROLLED
-        if is_short and any(map(is_indexing, primitives_in(eqn.params))):
-            return self._unroll(eqn.params, inputs)
-        return super()._record(eqn, inputs)
+            inner = params[_CALLS[name]]
+            return self._inline(inner if hasattr(inner, "consts") else core.ClosedJaxpr(inner, ()), inputs)
+        if name == "cond" and not params.get("branches_platforms"):
+            which, *operands = inputs
+            results = [self._inline(branch, operands) for branch in params["branches"]]
+            return [self._add_call(lax.select_n, [which, *cases])[0] for cases in zip(*results, strict=True)]
+        is_short_scan = name == "scan" and 0 < params["length"] <= MAX_UNROLLED
+        if is_short_scan and any(map(is_indexing, primitives_in(params))):
+            return self._unroll(params, inputs)
+        return super()._add_equation(eqn, inputs)
 
-    def _unroll(self, params: Any, inputs: Sequence[int]) -> list[int]:
+    def _unroll(self, params: Mapping[str, Any], inputs: Sequence[int]) -> list[int]:
+        """Write out a scan. Its operands are constants, then the carry, then the arrays that it steps through."""
         if "ft_in" in params:  # Newer versions of JAX describe the three kinds of operand as one tree.
-            fixed, carried, _ = map(len, params["ft_in"].unpack())
+            n_constants, n_carry, _ = map(len, params["ft_in"].unpack())
         else:
-            fixed, carried = params["num_consts"], params["num_carry"]
-        constants, carry = inputs[:fixed], inputs[fixed : fixed + carried]
-        rows = [self._call(list, [node]) for node in inputs[fixed + carried :]]
-        steps, outputs = range(params["length"]), {}
-        for step in reversed(steps) if params["reverse"] else steps:
-            results = self._open(params["jaxpr"], [*constants, *carry, *(row[step] for row in rows)])
-            carry, outputs[step] = results[:carried], results[carried:]
-        columns = zip(*(outputs[step] for step in steps), strict=True)
-        return [*carry, *(self._call(lambda *items: jnp.stack(items), column)[0] for column in columns)]
+            n_constants, n_carry = params["num_consts"], params["num_carry"]
+        constants = inputs[:n_constants]
+        carry = inputs[n_constants : n_constants + n_carry]
+        rows_of_each = [self._add_call(list, [node]) for node in inputs[n_constants + n_carry :]]
+
+        steps = range(params["length"])
+        order = steps[::-1] if params["reverse"] else steps
+        outputs = {}
+        for step in order:
+            rows = [rows[step] for rows in rows_of_each]
+            results = self._inline(params["jaxpr"], [*constants, *carry, *rows])
+            carry, outputs[step] = results[:n_carry], results[n_carry:]
+        by_output = zip(*(outputs[step] for step in steps), strict=True)
+        stacked = [self._add_call(lambda *items: jnp.stack(items), nodes)[0] for nodes in by_output]
+        return [*carry, *stacked]
 
 
 def opened(program: Program) -> Program:

@@ -7,10 +7,10 @@ To tell, the elements that it read are marked, and the marks are carried through
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,9 @@ from jax import lax
 
 from fedecomp.graph.bounds import bounds, range_of
 from fedecomp.graph.concrete import ELEMENTWISE, MOVES
-from fedecomp.graph.program import Interval, Op, Program
+from fedecomp.graph.operations import Op
+from fedecomp.graph.program import Interval, Program
+from fedecomp.tensors import Array
 
 
 def is_indexing(primitive: str) -> bool:
@@ -26,7 +28,13 @@ def is_indexing(primitive: str) -> bool:
 
 
 class Start(NamedTuple):
-    """Where an operation starts along one axis: at `node`, or at one `column` of it. Valid from 0 to `last`."""
+    """The index at which an operation starts along one axis of its table.
+
+    Attributes:
+        node: The node that holds the index.
+        column: Its position along that node's last axis, if the node holds the indices of several axes.
+        last: The greatest index that is valid. The least is 0.
+    """
 
     axis: int
     node: int
@@ -51,7 +59,7 @@ class Read:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The table's."""
+        """The shape of the table."""
         return self.program.shapes[self.op.inputs[0]]
 
     @cached_property
@@ -61,17 +69,16 @@ class Read:
             window = op.params["slice_sizes"] if op.name == "dynamic_slice" else self.program.shapes[op.inputs[1]]
             nodes = op.inputs[len(op.inputs) - len(shape) :]
             return [Start(axis, node, None, shape[axis] - window[axis]) for axis, node in enumerate(nodes)]
+        numbers = op.params["dimension_numbers"]
         if op.name == "gather":
-            axes, window = op.params["dimension_numbers"].start_index_map, op.params["slice_sizes"]
+            axes, window = numbers.start_index_map, op.params["slice_sizes"]
         else:
-            axes, window = (
-                op.params["dimension_numbers"].scatter_dims_to_operand_dims,
-                _scatter_window(self.program, op),
-            )
+            axes, window = numbers.scatter_dims_to_operand_dims, _scatter_window(self.program, op)
         return [Start(axis, op.inputs[1], column, shape[axis] - window[axis]) for column, axis in enumerate(axes)]
 
     @cached_property
     def index_inputs(self) -> frozenset[str]:
+        """The inputs that the indices depend on."""
         return self.program.names(start.node for start in self.starts)
 
     def _column(self, start: Start) -> int:
@@ -96,20 +103,22 @@ class Read:
 
     @property
     def fills_with_a_number(self) -> bool:
-        """JAX's own fill is NaN, or the least integer, which no model means to compute with."""
+        """Whether it fills with a value of the model's choice. JAX's own fill is NaN, or the least integer."""
         if not self.fills:
             return False
         fill = self.op.params["fill_value"]
-        least = range_of(self.program.dtypes[self.op.outputs[0]])[0]
-        return fill is not None and not np.isnan(fill) and not -np.inf < fill == least < 0
+        if fill is None or np.isnan(fill):
+            return False
+        least, _ = range_of(self.program.dtypes[self.op.outputs[0]])
+        is_signed_integer = -np.inf < least < 0
+        return not (is_signed_integer and fill == least)
 
     @cached_property
     def may_leave_table(self) -> bool:
         """Whether the model says what an index out of range does: by a mode, a fill value, or a test for NaN."""
         if not self.fills:
             return self.op.may_leave_table
-        tests = (op for op in self._later if op.name in ("is_finite", "ne", "eq") and len(set(op.inputs)) == 1)
-        return self.fills_with_a_number or any(tests)
+        return self.fills_with_a_number or any(map(_tests_for_nan, self._later))
 
     @cached_property
     def _later(self) -> list[Op]:
@@ -135,23 +144,23 @@ class Read:
         return found
 
     def _is_mask(self, node: int) -> bool:
-        """A mask cannot discard a fill, because NaN times zero is NaN."""
+        """Whether a product with this node can discard what was read. A fill stays, since NaN times zero is NaN."""
         return not self.fills and bounds(self.program, [node])[node] in ((0, 0), (0, 1))
 
     def guards_within(self, names: Collection[str]) -> dict[Op, int]:
         """The guards that these inputs decide."""
         return {op: node for op, node in self.guards.items() if self.program.names([node]).issubset(names)}
 
-    def positions(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def positions(self, inputs: Mapping[str, Array]) -> list[Array]:
         """The value of each of `starts`."""
         values = {node: self.program.run(node, inputs, {}) for node in {start.node for start in self.starts}}
         return [values[s.node] if s.column is None else values[s.node][..., s.column] for s in self.starts]
 
-    def is_fault(self, inputs: Mapping[str, Any]) -> Any:
+    def is_fault(self, inputs: Mapping[str, Array]) -> Array:
         """Whether at these inputs an index is out of range, and no guard that they decide discards what it read."""
         program, guards = self.program, self.guards_within(inputs)
         pairs = zip(self.positions(inputs), self.starts, strict=True)
-        outside = functools.reduce(jnp.logical_or, ((at < 0) | (at > start.last) for at, start in pairs))
+        outside = _either((at < 0) | (at > start.last) for at, start in pairs)
         if not guards:
             return jnp.any(outside)
         if self.op.name == "gather":
@@ -160,33 +169,53 @@ class Read:
             outside = jnp.any(outside)
         marks = {node: jnp.broadcast_to(outside, program.shapes[node]) for node in self.op.outputs}
         for op in self._later:
-            operands = [marks.get(node, np.zeros(program.shapes[node], bool)) for node in op.inputs]
-            result = _carry(op, operands, program.run(guards[op], inputs, {}) if op in guards else None)
-            marks.update({node: jnp.broadcast_to(result, program.shapes[node]) for node in op.outputs})
-        return functools.reduce(jnp.logical_or, (marks[node].any() for node in program.outputs if node in marks))
+            operands: list[Array] = [marks.get(node, np.zeros(program.shapes[node], bool)) for node in op.inputs]
+            if op in guards:
+                result = _marks_after_guard(op, operands, program.run(guards[op], inputs, {}))
+            else:
+                result = _marks_after(op, operands)
+            for node in op.outputs:
+                marks[node] = jnp.broadcast_to(result, program.shapes[node])
+        return _either(marks[node].any() for node in program.outputs if node in marks)
 
     def confines(self, name: str, size: int) -> bool:
-        """Whether an input that is itself the index of an axis of this size can have no value beyond either end."""
+        """Whether the read forbids every value beyond the ends, for an input that indexes an axis of this size."""
         if self.may_leave_table:
             return False
-        if not any(self.program.names([node]) for node in self.guards_within([name]).values()):
+        is_guarded = any(self.program.names([node]) for node in self.guards_within([name]).values())
+        if not is_guarded:
             return True
         beyond = [size] if self.program.is_nonnegative(name) else [size, -size - 1]
         return all(self.is_fault({name: np.asarray(value)}) for value in beyond)
 
 
-def _carry(op: Op, marks: list[Any], guard: Any) -> Any:
-    """The marks of an operation's result. `guard` is the value of the node that decides, if there is one."""
-    if guard is not None:
-        return lax.select_n(guard, *marks[1:]) if op.name == "select_n" else (marks[0] | marks[1]) & (guard != 0)
+def _tests_for_nan(op: Op) -> bool:
+    """Whether an operation is `isfinite(x)`, `x != x` or `x == x`."""
+    return op.name in ("is_finite", "ne", "eq") and len(set(op.inputs)) == 1
+
+
+def _either(masks: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, masks)
+
+
+def _marks_after_guard(op: Op, marks: list[Array], decider: Array) -> Array:
+    """The marks of a guard's result, given its operands' marks and the value of the node that decides."""
+    if op.name == "select_n":
+        return lax.select_n(decider, *marks[1:])
+    return (marks[0] | marks[1]) & (decider != 0)
+
+
+def _marks_after(op: Op, marks: list[Array]) -> Array:
+    """The marks of any other operation's result. An unknown primitive spreads a mark to every element."""
     if op.name in MOVES:
         return op.bind(marks)[0]
     if op.name in ELEMENTWISE:
-        return functools.reduce(jnp.logical_or, marks)
+        return _either(marks)
     if op.name.startswith("reduce_") and "axes" in op.params:
         return jnp.any(marks[0], op.params["axes"])
-    return functools.reduce(jnp.logical_or, map(jnp.any, marks))
+    return _either(map(jnp.any, marks))
 
 
 def reads(program: Program) -> list[Read]:
+    """All operations of a program that index a table."""
     return [Read(program, op) for op in program.ops if is_indexing(op.name)]

@@ -2,12 +2,13 @@
 
 from fedecomp.language.declaration import Declaration, counts
 from fedecomp.language.q import Block, MeanField, chain, joint, mean_field, point, posterior
-from fedecomp.language.statements import given, latent, listening, observe, param, plate, size
+from fedecomp.language.statements import Then, given, latent, listening, observe, param, plate, size
 
 __all__ = [
     "Block",
     "Declaration",
     "MeanField",
+    "Then",
     "chain",
     "counts",
     "given",

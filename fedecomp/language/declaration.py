@@ -7,28 +7,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fedecomp.data import Axes
+from fedecomp.data import SCALAR, Axes
 from fedecomp.errors import DeclarationError
 from fedecomp.language.q import Block, MeanField, mean_field
 
 
 def counts(axes: str) -> Axes:
     """Declare an input as a bag of categories along the last plate named, given as dense or sparse counts."""
-    return _axes("fd.counts", axes, bag=True)
+    return _parse_axes("fd.counts", axes, is_counts=True)
 
 
-def _axes(name: str, axes: Any, bag: bool = False) -> Axes:
+def _parse_axes(owner: str, axes: object, is_counts: bool = False) -> Axes:
+    """Read a declaration such as "time channel". `owner` says whose axes they are, for a message."""
     if isinstance(axes, Axes):
         return axes
-    names = tuple(axes.split()) if isinstance(axes, str) else None
-    if names is None or len(set(names)) < len(names) or (bag and not names):
-        raise DeclarationError(
-            f'The axes of {name} must be distinct names in one string, such as "time channel"; got {axes!r}.'
-        )
-    return Axes(names, bag)
+    if isinstance(axes, str):
+        names = tuple(axes.split())
+        are_distinct = len(set(names)) == len(names)
+        if are_distinct and (names or not is_counts):
+            return Axes(names, is_counts)
+    raise DeclarationError(
+        f'The axes of {owner} must be distinct names in one string, such as "time channel"; got {axes!r}.'
+    )
 
 
-def as_q(q: Any) -> MeanField | None:
+def as_q(q: object) -> MeanField | None:
+    """The value of `q=` as a product of blocks. None leaves the choice of Q to the planner."""
     if isinstance(q, Block):
         return mean_field(q)
     if q is None or isinstance(q, MeanField):
@@ -38,34 +42,56 @@ def as_q(q: Any) -> MeanField | None:
 
 @dataclass(frozen=True, eq=False)
 class Declaration:
-    """Everything that a user said about a model."""
+    """Everything that a user said about a model.
 
-    body: Callable[..., Any]
+    Attributes:
+        body: The function under `@fd.model`.
+        arguments: What it is called with, by name.
+        data: The axes of each input that has any.
+        categories: The labels of each input that declares them.
+        q: The variational family, or None for the automatic one.
+    """
+
+    body: Callable[..., object]
     arguments: Mapping[str, Any]
     data: Mapping[str, Axes]
     categories: Mapping[str, Sequence[Any]]
     q: MeanField | None
 
     @classmethod
-    def of(cls, body: Callable[..., Any], arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Declaration:
+    def of(cls, body: Callable[..., object], arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Declaration:
         """Resolve the options (`data`, `categories`, `q`), each of which may be a function of the arguments."""
-        data, categories, q = (_resolve(options[name], arguments) for name in ("data", "categories", "q"))
-        for name, option in (("data", data), ("categories", categories)):
-            if not isinstance(option, Mapping | None):
-                raise DeclarationError(f"{name}= must be a dict keyed by the inputs' names; got {option!r}.")
-        axes = {name: _axes(repr(name), spec) for name, spec in (data or {}).items()}
-        return cls(body, arguments, axes, {name: tuple(labels) for name, labels in (categories or {}).items()}, as_q(q))
+        data = _resolve_by_input("data", options, arguments)
+        categories = _resolve_by_input("categories", options, arguments)
+        return cls(
+            body,
+            arguments,
+            data={name: _parse_axes(repr(name), axes) for name, axes in data.items()},
+            categories={name: tuple(labels) for name, labels in categories.items()},
+            q=as_q(_resolve(options["q"], arguments)),
+        )
 
     @property
     def name(self) -> str:
         return self.body.__name__
 
     def axes(self, name: str) -> Axes:
-        return self.data.get(name, Axes(()))
+        """The declared axes of an input. One that `data` does not name is a scalar."""
+        return self.data.get(name, SCALAR)
 
 
-def _resolve(option: Any, arguments: Mapping[str, Any]) -> Any:
-    """Call an option with the arguments that it names, or else with all of them in order."""
+def _resolve_by_input(name: str, options: Mapping[str, Any], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An option that has an entry for each of some inputs."""
+    option = _resolve(options[name], arguments)
+    if option is None:
+        return {}
+    if not isinstance(option, Mapping):
+        raise DeclarationError(f"{name}= must be a dict keyed by the inputs' names; got {option!r}.")
+    return option
+
+
+def _resolve(option: object, arguments: Mapping[str, Any]) -> object:
+    """The value of an option. A function is called with the arguments that it names, or else with all in order."""
     if not callable(option):
         return option
     parameters = inspect.signature(option).parameters

@@ -9,7 +9,7 @@ from fedecomp.errors import DeclarationError
 
 @dataclass(frozen=True, repr=False)
 class Block:
-    """One factor of Q."""
+    """One factor of Q, as the user declares it. `kind` is the function that made it, such as "chain"."""
 
     kind: str
     names: tuple[str, ...]
