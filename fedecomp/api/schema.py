@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fedecomp.data import Dataset, Input, Source, Support
+from fedecomp.data import Dataset, Input, Source, ValueCheck
 from fedecomp.density.network import Network
 from fedecomp.execution.cache import cached
 from fedecomp.families import support_of
@@ -84,14 +84,14 @@ class Schema:
         check_indices(graph, data)
         return data
 
-    def _supports(self) -> dict[str, Support]:
+    def _supports(self) -> dict[str, ValueCheck]:
         """What each input's values must satisfy, where its kind and categories do not say it all."""
         supports = {}
         for spec in self.inputs:
             variable = self.plan.graph.declared[spec.name]
             row = support_of(variable.support)
             if variable.support is not None and not row.is_real and not variable.states:
-                supports[spec.name] = Support(variable.support, row.description)
+                supports[spec.name] = ValueCheck(variable.support, row.description)
         return supports
 
 

@@ -16,7 +16,7 @@ from fedecomp.data import Categories, Seen, Source
 from fedecomp.data.labels import declared_labels, number_of, show
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import Graph, parameter_shapes, trace
-from fedecomp.graph.indices import uses_of_inputs
+from fedecomp.graph.uses import uses_of_inputs
 from fedecomp.language import Declaration
 
 

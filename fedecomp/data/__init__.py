@@ -21,7 +21,7 @@ from fedecomp.data.inputs import (
     Axes,
     Input,
     PaddedArrays,
-    Support,
+    ValueCheck,
 )
 from fedecomp.data.source import Source
 from fedecomp.data.streams import Stream, batches
@@ -40,7 +40,7 @@ __all__ = [
     "Seen",
     "Source",
     "Stream",
-    "Support",
+    "ValueCheck",
     "as_table",
     "batches",
     "count_samples",

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedecomp.data.bags import Bags
 from fedecomp.data.dataset import Checked, Dataset
-from fedecomp.data.inputs import Input, Support
+from fedecomp.data.inputs import Input, ValueCheck
 from fedecomp.data.lengths import agreed_lengths, common_length
 from fedecomp.data.slabs import UNKNOWN, Length
 from fedecomp.data.stores import Store
@@ -20,7 +20,7 @@ def checked_dataset(
     inputs: Sequence[Input],
     stores: Sequence[Store],
     fixed: Mapping[str, int],
-    supports: Mapping[str, Support],
+    supports: Mapping[str, ValueCheck],
     covariates: Collection[str],
 ) -> Dataset:
     """Check `count` samples of each input. `Source.encode` describes the arguments."""

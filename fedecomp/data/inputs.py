@@ -14,8 +14,8 @@ ELEMENTS_MISSING = 1  # Each element is either complete or wholly missing.
 PARTLY_MISSING = 2  # Some element has both observed and missing cells.
 
 
-class Support(NamedTuple):
-    """The values that an input may have.
+class ValueCheck(NamedTuple):
+    """A test of the values that an input may have.
 
     Attributes:
         holds: Tests an array of shape (elements, *own axes). The result has that shape, or lacks its last axes.

@@ -8,7 +8,7 @@ from fedecomp.data.categories import Categories, Seen, warn_of_case
 from fedecomp.data.dataset import Dataset
 from fedecomp.data.encoding import checked_dataset
 from fedecomp.data.forms import count_samples
-from fedecomp.data.inputs import SCALAR, Axes, Input, Support
+from fedecomp.data.inputs import SCALAR, Axes, Input, ValueCheck
 from fedecomp.data.labels import declared_labels, keeps_blanks, show
 from fedecomp.data.lengths import common_length
 from fedecomp.data.parts import Parts
@@ -229,7 +229,7 @@ class Source:
         self,
         inputs: Sequence[Input],
         fixed: Mapping[str, int],
-        supports: Mapping[str, Support],
+        supports: Mapping[str, ValueCheck],
         covariates: Collection[str] = (),
         padded: Collection[str] = (),
     ) -> Dataset:

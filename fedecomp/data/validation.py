@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from fedecomp.data.inputs import ELEMENTS_MISSING, PARTLY_MISSING, Input, Support
+from fedecomp.data.inputs import ELEMENTS_MISSING, PARTLY_MISSING, Input, ValueCheck
 from fedecomp.data.labels import number_of, show
 from fedecomp.data.slabs import Rows, pick_each, sample_shape
 from fedecomp.data.stores import Store
@@ -17,7 +17,7 @@ from fedecomp.errors import DataError
 LARGEST_CODE = np.iinfo(np.int32).max - 1
 
 
-def checked_values(spec: Input, store: Store, support: Support | None = None) -> Values:
+def checked_values(spec: Input, store: Store, support: ValueCheck | None = None) -> Values:
     """The values in `store`, after one pass that checks them and finds their range and how much is missing."""
     values = Values(spec, store, support)
     scan = _Scan(values)
@@ -130,7 +130,7 @@ class _Scan:
             some_element_is_mixed = (cells != cells[:, :1]).any()
             self.values.missing = PARTLY_MISSING if some_element_is_mixed else ELEMENTS_MISSING
 
-    def _check_support(self, rows: Rows, numbers: np.ndarray, absent: np.ndarray | None, support: Support) -> None:
+    def _check_support(self, rows: Rows, numbers: np.ndarray, absent: np.ndarray | None, support: ValueCheck) -> None:
         values = self.values
         holds, description = support
         with np.errstate(all="ignore"):

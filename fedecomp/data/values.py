@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from fedecomp.data.coverage import Coverage
-from fedecomp.data.inputs import ELEMENTS_MISSING, NONE_MISSING, PARTLY_MISSING, Input, PaddedArrays, Support
+from fedecomp.data.inputs import ELEMENTS_MISSING, NONE_MISSING, PARTLY_MISSING, Input, PaddedArrays, ValueCheck
 from fedecomp.data.slabs import Length, Rows, inside, one_if_equal, slabs
 from fedecomp.data.stores import Store
 from fedecomp.data.translation import translator
@@ -29,7 +29,7 @@ class Values:
         low, high: The least and the greatest value. If there is no value, low > high.
     """
 
-    def __init__(self, spec: Input, store: Store, support: Support | None = None) -> None:
+    def __init__(self, spec: Input, store: Store, support: ValueCheck | None = None) -> None:
         self.spec = spec
         self.store = store
         self.support = support
