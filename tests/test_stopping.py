@@ -7,6 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import fedecomp as fd
 from fedecomp import models
+from fedecomp.execution.queries import tabulate
 from fedecomp.learning.em import Trainer
 
 POINTS = np.random.default_rng(0).normal(size=(60, 2)) + 3 * (np.arange(60) % 2)[:, None]
@@ -27,7 +28,7 @@ def spoil_step(monkeypatch, step, change):
 
 def shift_means(trainer, found):
     shared = found.params._replace(values=found.params.values | {"mean": found.params.values["mean"] + 1})
-    return found._replace(params=shared, tables=trainer.network.tabulate(shared))
+    return found._replace(params=shared, tables=tabulate(trainer.network, shared))
 
 
 def test_each_way_to_end_has_its_reason(tmp_path):

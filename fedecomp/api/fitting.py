@@ -24,6 +24,7 @@ from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
 from fedecomp.language import Declaration
 from fedecomp.learning.em import Progress, Run, Trainer, data_scales
+from fedecomp.learning.initialise.scales import Scaling
 from fedecomp.learning.options import Options, ParameterValues, generator
 from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
@@ -157,5 +158,5 @@ def fit_batch(state: FitState, X: Any, options: Options, decay: float) -> FitSta
             missing = {name: max(each.get(name, 0) for each in (run.missing, *patterns)) for name in data.missing}
             network = network_for(schema.plan, missing, state.dtype)
             corpus = Corpus.in_memory([lay_out(network, data, weights)], team)
-            trainer = Trainer(corpus, (run.params.locations, run.params.scales), options)
+            trainer = Trainer(corpus, Scaling(run.params.locations, run.params.scales), options)
             return replace(state, run=stepwise(trainer, run, decay))

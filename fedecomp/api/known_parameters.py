@@ -24,8 +24,8 @@ from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import parameter_shapes, trace
 from fedecomp.language import Declaration
 from fedecomp.learning.em import Run
-from fedecomp.learning.initialise import scales as typical
-from fedecomp.learning.m_step.maximisation import at_points
+from fedecomp.learning.initialise.scales import from_parameters
+from fedecomp.learning.m_step.step import at_points
 from fedecomp.learning.options import Options, ParameterValues
 from fedecomp.learning.validity import check_arguments, checked_values
 from fedecomp.plan import Plan
@@ -105,7 +105,7 @@ def _completed(plan: Plan, values: Mapping[str, np.ndarray]) -> dict[str, np.nda
 @cached
 def _as_parameters(plan: Plan) -> Callable[[Mapping[str, np.ndarray]], Parameters]:
     """From values to `Parameters`. With no data to measure, their locations and scales come from the values."""
-    return parameter_jit(plan, lambda values: at_points(plan, values, *typical.from_parameters(plan, values)))
+    return parameter_jit(plan, lambda values: at_points(plan, values, *from_parameters(plan, values)))
 
 
 class _DistinctSizes:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.scipy.special import multigammaln
+from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from fedecomp.families.conjugates import Conjugate, register_conjugate
-from fedecomp.families.family import VALUE, Family, register_family
+from fedecomp.families.family import VALUE, Family, Product, register_family
 from fedecomp.families.statistics import (
     IDENTITY,
     LOG,
@@ -25,37 +25,38 @@ from fedecomp.families.statistics import (
     precision_matrix,
 )
 from fedecomp.families.supports import support_of
-from fedecomp.tensors import LOG_ZERO, log_gamma
+from fedecomp.tensors import LOG_ZERO, Array, log_gamma
+
+# The relative error allowed in a count that was computed.
+_ROUNDING = 1e-12
 
 
-def _finite(logits: Any) -> Any:
+def _finite(logits: Array) -> Array:
     """Infinite logits as ones so large that they give the same probabilities, and no NaN."""
     return jnp.where(jnp.abs(logits) > -LOG_ZERO, jnp.where(logits < 0, LOG_ZERO, -LOG_ZERO), logits)
 
 
-def _log_softmax(logits: Any) -> Any:
+def _log_softmax(logits: Array) -> Array:
     """A logit of minus infinity has probability 0, even if all others have too."""
     return jnp.where(logits <= LOG_ZERO, LOG_ZERO, jax.nn.log_softmax(_finite(logits)))
 
 
-def _failures(count: Any, successes: Any) -> Any:
+def _failures(count: Array, successes: Array) -> Array:
     """Never negative: that would turn the sign of a log 0 that it multiplies."""
     return jnp.maximum(count - successes, 0)
 
 
-def _log_binomial(count: Any, successes: Any) -> Any:
+def _log_binomial(count: Array, successes: Array) -> Array:
     ways = log_gamma(count + 1) - log_gamma(successes + 1) - log_gamma(_failures(count, successes) + 1)
     return jnp.where(successes > count, LOG_ZERO, ways)
 
 
-def _log_multinomial(count: Any, counts: Any) -> Any:
+def _log_multinomial(count: Array, counts: Array) -> Array:
     """`count` is (..., 1) and `counts` is (..., categories). There is no way to get counts with another sum."""
     ways = log_gamma(count[..., 0] + 1) - log_gamma(counts + 1).sum(-1)
-    return jnp.where(jnp.abs(counts.sum(-1) - count[..., 0]) > _ROUNDING * count[..., 0], LOG_ZERO, ways)
+    has_other_sum = jnp.abs(counts.sum(-1) - count[..., 0]) > _ROUNDING * count[..., 0]
+    return jnp.where(has_other_sum, LOG_ZERO, ways)
 
-
-# The relative error allowed in a count that was computed.
-_ROUNDING = 1e-12
 
 LOG_GAMMA = function("lgamma", log_gamma)
 LOG_FACTORIAL = function("log factorial", lambda x: log_gamma(x + 1))
@@ -64,10 +65,12 @@ MINUS_ONE = function("x - 1", lambda x: x - 1)
 LOG_SIGMOID = function("log sigmoid", lambda x: jax.nn.log_sigmoid(_finite(x)))
 LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-_finite(x)))
 LOG_SOFTMAX = function("log softmax", _log_softmax)
+MINUS_LOG_BETA = function("-log beta", lambda a: log_gamma(a.sum(-1)) - log_gamma(a).sum(-1), reduces=1)
 
 
 def _binomial(distribution: type, name: str, log_success: Statistic, log_failure: Statistic) -> Family:
-    products: Any = [
+    """x log p + (n - x) log(1 - p) + log (n choose x), with p given by the argument `name`."""
+    products: list[Product] = [
         (1, {name: log_success, VALUE: IDENTITY}),
         (1, {name: log_failure, ("total_count", VALUE): function("failures", _failures)}),
         (1, {("total_count", VALUE): function("log binomial", _log_binomial)}),
@@ -76,7 +79,8 @@ def _binomial(distribution: type, name: str, log_success: Statistic, log_failure
 
 
 def _multinomial(distribution: type, name: str, log_probability: Statistic) -> Family:
-    products: Any = [
+    """x . log p + log(n! / Π x!), with p given by the argument `name`."""
+    products: list[Product] = [
         (1, {name: log_probability, VALUE: IDENTITY}),
         (1, {("total_count", VALUE): function("log multinomial", _log_multinomial, reduces=1)}),
     ]
@@ -84,7 +88,7 @@ def _multinomial(distribution: type, name: str, log_probability: Statistic) -> F
 
 
 def _gamma(distribution: type, sign: int) -> Family:
-    """Gamma on value ** sign."""
+    """x ** sign is Gamma(a, b): a log b - lgamma(a) + (sign a - 1) log x - b x ** sign."""
     return Family(
         distribution,
         {"concentration": 0, "rate": 0},
@@ -94,21 +98,21 @@ def _gamma(distribution: type, sign: int) -> Family:
             (1, {"concentration": function(f"{sign} x - 1", lambda a: sign * a - 1), VALUE: LOG}),
             (-1, {"rate": IDENTITY, VALUE: power(sign)}),
         ],
-        lambda mean, _: {"concentration": jnp.ones_like(mean), "rate": mean**-sign},
+        typical=lambda mean, _: {"concentration": jnp.ones_like(mean), "rate": mean**-sign},
     )
 
 
 def _wishart(distribution: type, sign: int) -> Family:
-    """Wishart on value ** sign, with `rate` the matrix in the exponent's trace."""
+    """P = x ** sign is Wishart: order log det P - trace(rate P) / 2 + constant."""
 
-    def read(wishart: Any) -> dict[str, Any]:
+    def read(wishart: Distribution) -> dict[str, Array]:
         root, freedom = wishart.base_dist.scale_tril, wishart.base_dist.concentration
         size = root.shape[-1]
         rate = precision_matrix(-2).apply(root) if sign == 1 else root @ root.mT
         constant = freedom / 2 * (log_determinant(1).apply(rate) - size * math.log(2)) - multigammaln(freedom / 2, size)
         return {"order": (freedom - sign * (size + 1)) / 2, "rate": rate, "constant": constant}
 
-    products: Any = [
+    products: list[Product] = [
         (1, {"order": IDENTITY, VALUE: log_determinant(sign)}),
         (-0.5, {"rate": IDENTITY, VALUE: precision_matrix(sign)}),
         (1, {"constant": IDENTITY}),
@@ -117,7 +121,9 @@ def _wishart(distribution: type, sign: int) -> Family:
 
 
 def _multivariate(name: str, exponent: float) -> Family:
-    def typical(mean: Any, variance: Any) -> dict[str, Any]:
+    """The multivariate Normal whose spread is the argument `name`."""
+
+    def typical(mean: Array, variance: Array) -> dict[str, Array]:
         return {"loc": mean, name: jnp.eye(mean.shape[-1]) * variance[..., None] ** (-1 / exponent)}
 
     return Family(dist.MultivariateNormal, {"loc": 1, name: 2}, typical=typical)
@@ -133,7 +139,7 @@ COUNTS_BY_LOGITS = {
         [(1, {"logits": LOG_SIGMOID}), (1, {"logits": LOG_SIGMOID_NEGATED, VALUE: IDENTITY})],
     ),
 }
-# Any distribution over states, as the log density of each. It is not normalised: a masked one does not sum to 1.
+# Array distribution over states, as the log density of each. It is not normalised: a masked one does not sum to 1.
 LISTED = Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log density", _finite)})])
 
 # The exponent with which each way to give a Normal's spread enters its precision.
@@ -161,13 +167,13 @@ for _family in (
         dist.Poisson,
         {"rate": 0},
         [(1, {"rate": LOG, VALUE: IDENTITY}), (-1, {"rate": IDENTITY}), (-1, {VALUE: LOG_FACTORIAL})],
-        lambda mean, _: {"rate": mean},
+        typical=lambda mean, _: {"rate": mean},
     ),
     Family(
         dist.Exponential,
         {"rate": 0},
         [(1, {"rate": LOG}), (-1, {"rate": IDENTITY, VALUE: IDENTITY})],
-        lambda mean, _: {"rate": 1 / mean},
+        typical=lambda mean, _: {"rate": 1 / mean},
     ),
     _gamma(dist.Gamma, 1),
     _gamma(dist.InverseGamma, -1),
@@ -187,14 +193,7 @@ for _family in (
         {"concentration": 1},
         [
             (1, {"concentration": MINUS_ONE, VALUE: LOG}),
-            (
-                1,
-                {
-                    "concentration": function(
-                        "-log beta", lambda a: log_gamma(a.sum(-1)) - log_gamma(a).sum(-1), reduces=1
-                    )
-                },
-            ),
+            (1, {"concentration": MINUS_LOG_BETA}),
         ],
     ),
     _wishart(dist.Wishart, 1),

@@ -11,16 +11,16 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax import lax
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.constraints import Constraint
 
 from fedecomp.families.builtin import COUNTS_BY_LOGITS, LOG_SIGMOID, LOG_SIGMOID_NEGATED
 from fedecomp.families.family import VALUE, Family, find_family
-from fedecomp.tensors import LOG_ZERO
+from fedecomp.tensors import LOG_ZERO, Array
 
 CATEGORICAL = (dist.CategoricalProbs, dist.CategoricalLogits)
 # Hurdles came with NumPyro 0.22.
@@ -28,7 +28,7 @@ ZERO_ADDING = (dist.discrete.ZeroInflatedProbs, getattr(dist.discrete, "HurdlePr
 _WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution, *ZERO_ADDING)
 
 
-def components(distribution: Any) -> list[Any]:
+def components(distribution: Distribution) -> list[Distribution]:
     """The distributions that a wrapper or a mixture takes its values from; none for any other."""
     if isinstance(distribution, dist.MixtureSameFamily):
         return [distribution.component_distribution]
@@ -37,17 +37,17 @@ def components(distribution: Any) -> list[Any]:
     return [distribution.base_dist] if isinstance(distribution, _WRAPPERS) else []
 
 
-def log_density(distribution: Any, value: Any) -> Any:
+def log_density(distribution: Distribution, value: Array) -> Array:
     """`distribution.log_prob(value)`, and minus infinity wherever the value is impossible."""
     result = _guarded(distribution).log_prob(value)
     return jnp.where(result < LOG_ZERO / 2, -jnp.inf, result)
 
 
-def with_parts(distribution: Any, change: Callable[[Any], Any]) -> Any:
+def with_parts(distribution: Distribution, change: Callable[[Distribution], Distribution]) -> Distribution:
     """A copy in which `change` has replaced each distribution that this one holds, alone or in a list."""
 
-    def changed(attribute: Any) -> Any:
-        if type(attribute) in (list, tuple):
+    def changed(attribute: object) -> object:
+        if type(attribute) is list or type(attribute) is tuple:
             return type(attribute)(map(changed, attribute))
         return change(attribute) if isinstance(attribute, dist.Distribution) else attribute
 
@@ -56,7 +56,7 @@ def with_parts(distribution: Any, change: Callable[[Any], Any]) -> Any:
     return result
 
 
-def _guarded(distribution: Any) -> Any:
+def _guarded(distribution: Distribution) -> Distribution:
     """A copy with a safe `log_prob`."""
     if type(distribution) is dist.TransformedDistribution and len(distribution.transforms) > 1:
         # One transform at a time, so that each one's range is checked before it is inverted.
@@ -70,7 +70,7 @@ def _guarded(distribution: Any) -> Any:
     return guarded
 
 
-def _log_prob(distribution: Any, value: Any) -> Any:
+def _log_prob(distribution: Distribution, value: Array) -> Array:
     if type(distribution) is dist.discrete.ZeroInflatedLogits:
         return _floored(_zero_inflated(distribution.gate_logits, distribution.base_dist.log_prob(value), value))
     support, event_shape = distribution.support, tuple(distribution.event_shape)
@@ -81,22 +81,24 @@ def _log_prob(distribution: Any, value: Any) -> Any:
     value = jnp.asarray(value)
     inside = support(value)
     if found := _discrete_family(distribution):
-        return _floored(jnp.where(inside, _polynomial(*found, value.astype(float), bool(event_shape)), LOG_ZERO))
-    result = distribution.log_prob(_moved_inside(support, value, inside, event_shape))
+        family, arguments = found
+        result = _polynomial(family, arguments, value.astype(float), is_vector=bool(event_shape))
+    else:
+        result = distribution.log_prob(_moved_inside(support, value, inside, event_shape))
     return _floored(jnp.where(inside, result, LOG_ZERO))
 
 
-def _zero_inflated(logits: Any, log_base: Any, value: Any) -> Any:
+def _zero_inflated(logits: Array, log_base: Array, value: Array) -> Array:
     """log(gate [value = 0] + (1 - gate) base). NumPyro's form subtracts the logits, which may be infinite."""
     rest = LOG_SIGMOID_NEGATED.apply(logits) + log_base
     return jnp.where(value == 0, jnp.logaddexp(LOG_SIGMOID.apply(logits), rest), rest)
 
 
-def _floored(log: Any) -> Any:
+def _floored(log: Array) -> Array:
     return jnp.where(log <= LOG_ZERO, LOG_ZERO, log)
 
 
-def _moved_inside(support: Any, value: Any, inside: Any, event_shape: tuple[int, ...]) -> Any:
+def _moved_inside(support: Constraint, value: Array, inside: Array, event_shape: tuple[int, ...]) -> Array:
     """The value, with some point of the support in place of each draw that is not `inside`."""
     try:
         feasible = lax.stop_gradient(support.feasible_like(jnp.zeros(inside.shape + event_shape, value.dtype)))
@@ -106,28 +108,31 @@ def _moved_inside(support: Any, value: Any, inside: Any, event_shape: tuple[int,
     return jnp.where(kept, value, jnp.asarray(feasible, value.dtype))
 
 
-def _discrete_family(distribution: Any) -> tuple[Family, dict[str, Any]] | None:
+def _discrete_family(distribution: Distribution) -> tuple[Family, dict[str, Array]] | None:
     if family := COUNTS_BY_LOGITS.get(type(distribution)):
         return family, {name: getattr(distribution, name) for name in family.arguments}
     return find_family(distribution) if distribution.support.is_discrete else None
 
 
-def _polynomial(family: Family, arguments: Mapping[str, Any], value: Any, is_vector: bool) -> Any:
+def _polynomial(family: Family, arguments: Mapping[str, Array], value: Array, is_vector: bool) -> Array:
     """A discrete family's products at given numbers. A value is a scalar or, for counts, a vector."""
-    operands = {name: jnp.asarray(x, float) for name, x in arguments.items()}
+    operands: dict[str, Array] = {name: jnp.asarray(x, float) for name, x in arguments.items()}
     if is_vector:
         operands = {name: x if family.arguments[name] else x[..., None] for name, x in operands.items()}
     operands[VALUE] = value
-    total: Any = 0.0
+    products = []
     for coefficient, statistics in family.products:
         factors = []
         for key, statistic in statistics.items():
-            factor = statistic.apply(*(operands[name] for name in ([key] if isinstance(key, str) else key)))
+            names = [key] if isinstance(key, str) else key
+            factor = statistic.apply(*(operands[name] for name in names))
             factors.append(factor[..., None] if statistic.reduces else factor)
-        product: Any = coefficient * math.prod(factors)
-        total += product.sum(-1) if is_vector else product
+        product = math.prod(factors, start=jnp.asarray(coefficient))
+        products.append(product.sum(-1) if is_vector else product)
+    total = functools.reduce(jnp.add, products)
     if family.distribution not in CATEGORICAL:
         return total
+    # A Categorical's products are a table over its states, in which the value is looked up.
     shape = jnp.broadcast_shapes(total.shape[:-1], value.shape)
     table = jnp.broadcast_to(total, (*shape, total.shape[-1]))
     return jnp.take_along_axis(table, jnp.broadcast_to(value, shape).astype(int)[..., None], -1, mode="clip")[..., 0]

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from numpyro.distributions import Distribution
 
 from fedecomp.families.densities import with_parts
 
 
-def draw(distribution: Any, batch: tuple[int, ...], key: Any) -> Any:
+def draw(distribution: Distribution, batch: tuple[int, ...], key: jax.Array) -> jax.Array:
     """One value with these batch axes."""
     return _drawable(distribution).expand(batch).sample(key)
 
 
-def _drawable(distribution: Any) -> Any:
+def _drawable(distribution: Distribution) -> Distribution:
     """NumPyro needs a binomial's count to have an integer type, and a multinomial's to be a constant."""
     result = with_parts(distribution, _drawable)
     count = getattr(distribution, "total_count", None)
@@ -30,7 +30,7 @@ def _drawable(distribution: Any) -> Any:
     return result
 
 
-def _draw_counts(distribution: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+def _draw_counts(distribution: Distribution, key: jax.Array, sample_shape: tuple[int, ...] = ()) -> jax.Array:
     """Category by category, each a binomial draw from what is left of the count."""
     shape = distribution.shape(sample_shape)
     if isinstance(distribution, dist.DirichletMultinomial):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+
+from numpyro.distributions import Distribution
 
 from fedecomp.families.statistics import IDENTITY, Statistic
+from fedecomp.tensors import Array
 
 VALUE = "value"
 
@@ -32,8 +34,8 @@ class Family:
     distribution: type
     arguments: Mapping[str, int]
     products: Sequence[Product] = ()
-    typical: Callable[[Any, Any], Mapping[str, Any]] | None = None
-    read: Callable[[Any], Mapping[str, Any]] | None = None
+    typical: Callable[[Array, Array], Mapping[str, Array]] | None = None
+    read: Callable[[Distribution], Mapping[str, Array]] | None = None
 
 
 _FAMILIES: dict[type, list[Family]] = {}
@@ -44,7 +46,7 @@ def register_family(family: Family) -> None:
     _FAMILIES.setdefault(family.distribution, []).append(family)
 
 
-def find_family(distribution: Any) -> tuple[Family, dict[str, Any]] | None:
+def find_family(distribution: Distribution) -> tuple[Family, dict[str, Array]] | None:
     """The family of exactly this class (a subclass may change the density), and the arguments."""
     for family in _FAMILIES.get(type(distribution), ()):
         if family.read is not None:

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax.numpy as jnp
 
-from fedecomp.tensors import inverse_logdet, safe_log
+from fedecomp.tensors import Array, inverse_logdet, safe_log
 
 
 @dataclass(frozen=True)
 class Statistic:
     """A function of a value. Two are the same statistic if their name and exponent agree.
 
-    `reduces` counts the trailing axes that it sums out; otherwise the result has the value's shape.
+    Attributes:
+        exponent: The power of the value that it takes; 0 if it is no power.
+        reduces: How many trailing axes it sums out. Otherwise the result has the value's shape.
     """
 
     name: str
     exponent: float
-    apply: Callable[..., Any] = field(compare=False, repr=False)
+    apply: Callable[..., Array] = field(compare=False, repr=False)
     reduces: int = 0
 
 
-def function(name: str, apply: Callable[..., Any], reduces: int = 0) -> Statistic:
-    """Any other statistic, of one argument or of several."""
+def function(name: str, apply: Callable[..., Array], reduces: int = 0) -> Statistic:
+    """Array other statistic, of one argument or of several."""
     return Statistic(name, 0.0, apply, reduces)
 
 
@@ -42,7 +43,8 @@ LOG1M = function("log(1 - x)", lambda x: safe_log(1 - x))
 VARIANCE = function("variance", jnp.zeros_like)  # E[x^2] - E[x]^2, which does not cancel far from the origin
 
 
-def _precision(matrix: Any, exponent: float) -> tuple[Any, Any]:
+def _precision(matrix: Array, exponent: float) -> tuple[Array, Array]:
+    """The precision matrix, and its log determinant."""
     if exponent == 1:
         return matrix, inverse_logdet(matrix)[1]
     inverse, logdet = inverse_logdet(matrix if exponent == -1 else matrix @ matrix.mT)

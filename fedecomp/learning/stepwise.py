@@ -1,6 +1,15 @@
-"""Stepwise EM: one batch at a time, with a running average of the sufficient statistics."""
+"""Stepwise EM: one batch at a time, with a running average of the sufficient statistics.
+
+With n samples seen before and m in the batch, the statistics of an average sample move toward the batch's:
+
+    average = (1 - step) * old average + step * batch's average,    step = (m / (n + m)) ** decay.
+
+They are stored as totals, (n + m) * average. With a decay of 1, that is the plain sum over all batches.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,44 +18,47 @@ from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.passes import Expectation
 from fedecomp.execution.queries import tabulate
 from fedecomp.learning.em import Run, Trainer
+from fedecomp.learning.m_step.objective import nonseparable
 from fedecomp.learning.m_step.priors import Smoothing
+from fedecomp.tensors import Tensor
 
 
 def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
-    """Move the statistics toward the batch's by (its share of all samples so far) ** decay, and maximise."""
-    if nonseparable := trainer.maximiser.nonseparable(trainer.maximiser.free):
+    """An E-step on the trainer's corpus, which is the batch, and an M-step on the blended statistics."""
+    corpus, network = trainer.corpus, trainer.network
+    if densities := nonseparable(network, trainer.maximiser.m_step.free):
         raise DeclarationError(
-            f"partial_fit needs sufficient statistics, and the factor {nonseparable[0].factor.name!r} has none, "
+            f"partial_fit needs sufficient statistics, and the factor {densities[0].factor.name!r} has none, "
             "because its parameters and data do not separate. "
             "Use fit(fd.batches(...)) for data that is larger than memory."
         )
-    corpus, iteration = trainer.corpus, len(run.history) + 1
+    iteration = len(run.history) + 1
     expectation = Expectation(corpus, trainer.options.sweeps)
-    totals = trainer.expect(expectation, run.params, tabulate(trainer.network, run.params), iteration)
-    seen, new = run.extent[0], corpus.extent[0]
-    if seen and [t.sizes for t in run.statistics] != [t.sizes for t in totals.statistics]:
+    totals = trainer.expect(expectation, run.params, tabulate(network, run.params), iteration)
+
+    blended = _blend(run.statistics, run.extent[0], totals.statistics, corpus.extent[0], decay)
+    statistics = jax.tree.map(lambda total: total.astype(network.dtype), blended)
+    extent = (run.extent[0] + corpus.extent[0], run.extent[1] + corpus.extent[1])
+    smoothing = Smoothing.of(trainer.options.smoothing, extent)
+    found = trainer.maximise(run.params, statistics, expectation, iteration, smoothing)
+
+    history = (*run.history, float(totals.energy))
+    run = Run(found.params, found.posteriors, history, "partial_fit", statistics)
+    return trainer.with_settings(run, extent).on_host()
+
+
+def _blend(
+    old: Sequence[Tensor], old_samples: float, new: Sequence[Tensor], new_samples: float, decay: float
+) -> list[Tensor]:
+    samples = old_samples + new_samples
+    step = (new_samples / samples) ** decay
+    new_part = jax.tree.map(lambda total: np.asarray(total) * (step * samples / new_samples), list(new))
+    if not old_samples:
+        return new_part
+    if [total.sizes for total in old] != [total.sizes for total in new]:
         raise DataError(
             "This batch does not match the statistics that the fit holds, most likely because it is the first with "
             "partly missing vectors. Start anew with model.partial_fit(X, init=fitted.params) on a batch that has some."
         )
-    step = (new / (seen + new)) ** decay
-    statistics = jax.tree.map(lambda x: np.asarray(x) * (step * (seen + new) / new), totals.statistics)
-    if seen:
-        statistics = jax.tree.map(
-            lambda x, old: x + old * ((1 - step) * (seen + new) / seen), statistics, list(run.statistics)
-        )
-    statistics = jax.tree.map(lambda x: x.astype(trainer.network.dtype), statistics)
-    extent = (seen + new, run.extent[1] + corpus.extent[1])
-    trainer.smoothing = Smoothing(trainer.smoothing.count, *map(np.float64, extent))
-    found = trainer.maximise(run.params, statistics, expectation, iteration)
-    return Run(
-        found.params,
-        found.posteriors,
-        history=(*run.history, float(totals.energy)),
-        stop_reason="partial_fit",
-        statistics=statistics,
-        extent=extent,
-        missing=trainer.network.missing,
-        fixed=tuple(trainer.options.fixed),
-        smoothing=float(trainer.options.smoothing),
-    ).on_host()
+    old_weight = (1 - step) * samples / old_samples
+    return jax.tree.map(lambda part, total: part + total * old_weight, new_part, list(old))

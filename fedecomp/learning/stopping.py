@@ -23,18 +23,20 @@ _OPERATIONS = 8
 
 def stop_reason(history: Sequence[float] | np.ndarray, options: Options, elements: float) -> StopReason:
     """Why a run with this history ends, on data of this many elements; "unfinished" if it goes on."""
-    if options.tol > 0 and len(history) > 1 and history[-2] - history[-1] < options.tol * elements:
-        return "converged"
+    if options.tol > 0 and len(history) > 1:
+        gain = history[-2] - history[-1]
+        if gain < options.tol * elements:
+            return "converged"
     return "max_iter" if len(history) >= options.max_iter else "unfinished"
 
 
 def cancellation(network: Network, tables: Tables, statistics: Sequence[Tensor]) -> float:
     """E[log P] is Σ table · statistic, so its rounding error is of the order ε Σ |table · statistic|."""
-    logs = dict(zip(network.terms, tables.logs, strict=True))
-    magnitude = sum(
-        np.abs(np.asarray(logs[term].data, np.float64) * np.asarray(total.data)).sum()
-        for term, total in zip(network.counted, statistics, strict=True)
-    )
+    table_of = dict(zip(network.terms, tables.logs, strict=True))
+    magnitude = 0.0
+    for term, statistic in zip(network.counted, statistics, strict=True):
+        products = np.asarray(table_of[term].data, np.float64) * np.asarray(statistic.data)
+        magnitude += np.abs(products).sum()
     return _OPERATIONS * float(np.finfo(network.dtype).eps) * float(magnitude)
 
 
@@ -42,6 +44,7 @@ class Rise(NamedTuple):
     """A step that raised the objective.
 
     Attributes:
+        nats: How far it rose.
         size: The objective's magnitude, or the data's number of elements if that is greater.
         cancellation: The error that the objective may have because large terms cancel in it. 0 in residual form.
     """

@@ -1,1 +1,1 @@
-"""Where EM starts: the data's scales, and first guesses at latents and parameters."""
+"""Where EM starts: `scales` puts each variable on the data's scale, `seeds` guesses the latents, `starts` fits them."""

@@ -1,58 +1,217 @@
-"""Values on the data's scale for every continuous variable, passed up the graph from the observations.
+"""A location and a scale for every continuous variable, found from the data's means and variances.
 
-They centre the Gaussian factors, scale the default priors and seed the start, which makes a fit of shifted or
-rescaled data the shifted or rescaled fit.
+They centre the Gaussian factors, scale the default priors and seed the start. So a fit of shifted or rescaled data is
+the shifted or rescaled fit.
+
+They are passed up the graph, from each variable to its parents. If x has the mean m and the variance v, its family
+says which arguments would produce those: loc = m and scale = √v for a Normal, rate = m for a Poisson. These are the
+*targets*. Each argument's link is then inverted roughly. In x ~ Normal(mean[z], spread[z]), every element of `mean`
+gets the location m and the scale √v, and every element of `spread` the location √v.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import biject_to, constraints
 
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.families import support_of
 from fedecomp.graph import Factor, Form, Graph, Link, Variable, current, form_of, interacts, selection
 from fedecomp.plan import Plan
-from fedecomp.tensors import Tensor, is_plate
-
-Moments = Mapping[str, tuple[Any, Any]]
+from fedecomp.tensors import Array, Tensor, is_plate
 
 # A link is averaged over its discrete inputs up to this many joint states. A sum of selections can have far more.
 _MOST_STATES = 2**12
+_FIRST_STATE = Tensor(np.zeros((), np.int32))
 
 
-def neutral(variable: Variable) -> Any:
-    """A value that assumes nothing."""
-    support, shape = variable.support, variable.shape
-    if support is None or support is constraints.real or variable.is_data:
-        return np.zeros(shape)
-    if support is constraints.simplex:
-        allowed = np.ones(shape) if variable.mask is None else variable.mask
-        return allowed / allowed.sum(-1, keepdims=True)
-    if support is constraints.positive or support is constraints.nonnegative:
-        return np.ones(shape)
-    if support is constraints.positive_definite or support is constraints.lower_cholesky:
-        return np.broadcast_to(np.eye(shape[-1]), shape)
-    return biject_to(support)(np.zeros(support_of(variable.support).unconstrained_shape(variable.shape)))
+class Scaling(NamedTuple):
+    """`Parameters.locations` and `Parameters.scales`: by variable, arrays of its own shape."""
+
+    locations: dict[str, Array]
+    scales: dict[str, Array]
 
 
-def neutral_values(graph: Graph) -> tuple[dict[str, Any], dict[str, Any]]:
-    continuous = [variable for variable in graph.variables.values() if not variable.states]
-    typical = {v.name: v.init if v.per_sample and v.init is not None else neutral(v) for v in continuous}
-    return typical, {v.name: np.ones(v.shape) for v in continuous}
+class Moments(NamedTuple):
+    """Of each element of a variable."""
+
+    mean: Array
+    variance: Array
 
 
-def usable_moments(mean: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def usable_moments(mean: np.ndarray, variance: np.ndarray) -> Moments:
     """A constant channel has no scale of its own, so it borrows the others'."""
-    varying = variance > 0
-    return mean, np.where(varying, variance, np.median(variance[varying]) if varying.any() else 1.0)
+    varies = variance > 0
+    borrowed = np.median(variance[varies]) if varies.any() else 1.0
+    return Moments(mean, np.where(varies, variance, borrowed))
+
+
+def neutral_scaling(graph: Graph) -> Scaling:
+    """What holds where the data says nothing: neutral values, and the scale 1."""
+    scaling = Scaling({}, {})
+    for name, variable in graph.variables.items():
+        if variable.states:
+            continue
+        start = _own_start(variable)
+        scaling.locations[name] = _neutral(variable) if start is None else start
+        scaling.scales[name] = np.ones(variable.shape)
+    return scaling
+
+
+def from_data(plan: Plan, moments: Mapping[str, Moments]) -> Scaling:
+    """From the moments of each real input."""
+    graph, found = plan.graph, dict(moments)
+    scope = Scope(plan, Parameters({}, {}, {}, {}, {}))
+    factors = [factor for factor in reversed(graph.factors) if not factor.variable.shared]
+    for factor in factors:
+        if factor.variable.name in found:
+            _pass_up(scope, factor, found)
+
+    # A Gaussian latent that no observation gives a scale has the scale 1, and its slopes are measured against that.
+    unscaled = [factor for factor in factors if factor.gaussian and factor.variable.name not in found]
+    for factor in unscaled:
+        shape = factor.variable.shape
+        found.setdefault(factor.variable.name, Moments(np.zeros(shape), np.ones(shape)))
+        _pass_up(scope, factor, found)
+
+    scaling = neutral_scaling(graph)
+    for name, (mean, variance) in found.items():
+        if _own_start(graph[name]) is None:
+            scaling.locations[name], scaling.scales[name] = mean, variance**0.5
+    return scaling
+
+
+def from_parameters(plan: Plan, values: Mapping[str, Array]) -> Scaling:
+    """Without data: each Gaussian variable is located at its mean, averaged over the states of its parents."""
+    graph = plan.graph
+    locations, scales = neutral_scaling(graph)
+    for name in scales:
+        if not _is_real(graph[name]):
+            scales[name] = np.zeros(graph[name].shape)
+    locations |= {name: value for name, value in values.items() if _is_real(graph[name])}
+
+    for factor in graph.factors:
+        variable = factor.variable
+        if not factor.gaussian or factor.step == "rest" or variable.shared:
+            continue
+        scope = Scope(plan, Parameters(dict(values), {}, {}, dict(locations), scales))
+        loc = factor.arguments["loc"]
+        local = filter(plan.is_local, loc.inputs)
+        replace = {name: Tensor(locations[name], graph[name].dims) if name in locations else None for name in local}
+        means = scope.evaluate(loc, variable.dims, replace=replace | _pinned_states(graph, loc)).data
+        average = jnp.broadcast_to(means.mean(tuple(range(len(loc.shape), means.ndim))), variable.shape)
+        locations[variable.name] = jnp.where(jnp.isfinite(average), average, 0)
+    return Scaling(locations, scales)
+
+
+def _is_real(variable: Variable) -> bool:
+    return support_of(variable.support).is_real
+
+
+def _neutral(variable: Variable) -> Array:
+    if variable.support is None or variable.is_data:
+        return np.zeros(variable.shape)
+    return support_of(variable.support).neutral(variable.shape, variable.mask)
+
+
+def _own_start(variable: Variable) -> np.ndarray | None:
+    """A per-sample parameter starts at its location, so a declared start takes the place of that."""
+    return variable.init if variable.per_sample else None
+
+
+def _pass_up(scope: Scope, factor: Factor, found: dict[str, Moments]) -> None:
+    """Add to `found` the moments of the factor's parents that have none yet."""
+    moments = found[factor.variable.name]
+    for argument, target in _targets(factor, moments).items():
+        link = factor.arguments.get(argument)
+        if link is None:
+            continue
+        if argument == "loc":
+            _invert_mean(scope, link, Moments(target, moments.variance), found)
+        else:
+            _invert_powers(scope, link, target, factor.gaussian and factor.event_dims > 0, found)
+
+
+def _targets(factor: Factor, moments: Moments) -> Mapping[str, Array]:
+    """The arguments that would give the factor's variable these moments."""
+    if factor.family is not None:
+        return factor.family.typical(*moments) if factor.family.typical else {}
+    if _is_real(factor.variable):
+        return {"loc": moments.mean, "scale": moments.variance**0.5}
+    return {}
+
+
+def _unknowns(graph: Graph, link: Link) -> list[tuple[Variable, Form]]:
+    """The link's continuous parameters and latents that it has a `Form` in, shared ones first."""
+    variables = [graph[name] for name in graph.ordered(link.inputs.intersection(graph.variables))]
+    hidden = [variable for variable in variables if not variable.is_data and not variable.states]
+    hidden.sort(key=lambda variable: not variable.shared)
+    return [(variable, form) for variable in hidden if (form := form_of(link, variable.name))]
+
+
+def _invert_mean(scope: Scope, link: Link, target: Moments, found: dict[str, Moments]) -> None:
+    """Put the real variables of a mean on its scale. A latent that a parameter multiplies keeps the scale 1."""
+    unknowns = _unknowns(scope.graph, link)
+    shared = [variable for variable, _ in unknowns if variable.shared]
+    offset = _find_offset(scope.plan, link, shared)
+    for variable, form in unknowns:
+        name = variable.name
+        if name in found or not _is_real(variable):
+            continue
+        if form.plain:
+            found[name] = Moments(*_averages(scope, link, variable, target))
+            continue
+        if not variable.shared and any(interacts(link, name, other.name) for other in shared):
+            continue
+        mean, variance = _coefficient_moments(scope, link, variable, target, found)
+        if not variable.shared and form.affine and link.inputs == {name}:
+            mean = _preimage(scope, link, variable, target.mean)
+        elif variable is not offset:
+            mean = np.zeros(variable.shape)
+        found[name] = Moments(mean, variance)
+
+
+def _find_offset(plan: Plan, link: Link, parameters: Sequence[Variable]) -> Variable | None:
+    """The first of a regression's point estimates that multiplies nothing continuous.
+
+    It carries the data's mean, so that a state which no data reaches still predicts something near the data.
+    """
+    continuous = {name for name in link.inputs if not is_plate(name) and not plan.graph[name].states}
+    for variable in parameters:
+        rule = plan.rule_of[variable.name]
+        multiplies = any(interacts(link, variable.name, other) for other in continuous - {variable.name})
+        if rule.method == "regression" and not rule.posterior and not multiplies:
+            return variable
+    return None
+
+
+def _invert_powers(scope: Scope, link: Link, target: Array, is_matrix: bool, found: dict[str, Moments]) -> None:
+    """In a product of powers, give the first variable that is not real the value that makes the product `target`."""
+    powers = [(v, form.exponent) for v, form in _unknowns(scope.graph, link) if form.exponent and not _is_real(v)]
+    if not powers:
+        return
+    variable, exponent = powers[0]
+    if variable.name in found:
+        return
+    if is_matrix and variable.support.event_dim == 2:
+        (value,) = _averages(scope, link, variable, [target])
+    elif variable.support.event_dim:
+        value = _neutral(variable)
+    else:
+        if is_matrix:
+            # Positive numbers in a matrix are taken to scale its diagonal.
+            target = jnp.broadcast_to(jnp.diagonal(target, 0, -2, -1)[..., None], target.shape)
+        (average,) = _averages(scope, link, variable, [target])
+        value = average ** (1 / exponent)
+        is_valid = jnp.isfinite(value) & (value > 0) & variable.support(value)
+        value = jnp.where(is_valid, value, _neutral(variable))
+    found[variable.name] = Moments(value, value**2)
 
 
 def _pinned_states(graph: Graph, link: Link) -> dict[str, Tensor]:
@@ -60,176 +219,90 @@ def _pinned_states(graph: Graph, link: Link) -> dict[str, Tensor]:
     names = graph.states(link.inputs)
     if math.prod(graph[name].states for name in names) <= _MOST_STATES:
         return {}
-    return dict.fromkeys(names, Tensor(np.zeros((), np.int32)))
+    return dict.fromkeys(names, _FIRST_STATE)
 
 
-def _pull(scope: Scope, link: Link, variable: Variable, targets: list[Any]) -> list[Any]:
-    """Average each target over the places that each of the variable's elements is selected into."""
-    short, run = selection(link, variable.name)
-    if any(map(scope.plan.is_local, short.inputs - {variable.name})) or _pinned_states(scope.graph, short):
-        return [
-            jnp.broadcast_to(t.mean(tuple(range(t.ndim - variable.support.event_dim))), variable.shape) for t in targets
-        ]
+def _axes(count: int) -> list[str]:
+    return [f"%{axis}" for axis in range(count)]
+
+
+def _averages(scope: Scope, link: Link, variable: Variable, targets: Sequence[Array]) -> list[Array]:
+    """For each target and each element of the variable, the target's mean over the places that select that element.
+
+    With S the linear map that selects, that is S'target / S'1.
+    """
+    selector, run = selection(link, variable.name)
+    depends_on_data = any(map(scope.plan.is_local, selector.inputs - {variable.name}))
+    if depends_on_data or _pinned_states(scope.graph, selector):
+        means = [target.mean(tuple(range(target.ndim - variable.support.event_dim))) for target in targets]
+        return [jnp.broadcast_to(mean, variable.shape) for mean in means]
     shape = targets[0].shape
+    axes = _axes(len(shape))
 
-    def select(x: Any) -> Any:
-        own = [f"%{axis}" for axis in range(len(shape))]
-        replace = {variable.name: Tensor(x, variable.dims)}
-        result = scope.evaluate(short, own, (), lambda run: jnp.broadcast_to(run(), shape), replace=replace, run=run)
-        return result.sum(set(result.dims) - set(own)).data
+    def select(value: Array) -> Array:
+        replace = {variable.name: Tensor(value, variable.dims)}
+        result = scope.evaluate(
+            selector, axes, (), lambda run: jnp.broadcast_to(run(), shape), replace=replace, run=run
+        )
+        return result.sum(set(result.dims) - set(axes)).data
 
     # Not jax.linear_transpose, which ignores the custom derivatives that tensors rely on.
-    _, back = jax.vjp(select, np.zeros(variable.shape))
-    (count,) = back(np.ones(shape))
-    return [jnp.where(count > 0, back(target)[0] / count, target.mean()) for target in targets]
+    _, transposed = jax.vjp(select, np.zeros(variable.shape))
+    (count,) = transposed(np.ones(shape))
+    return [jnp.where(count > 0, transposed(target)[0] / count, target.mean()) for target in targets]
 
 
-def _targets(factor: Factor, mean: Any, variance: Any) -> Mapping[str, Any]:
-    if factor.family is None:
-        return {"loc": mean, "scale": variance**0.5} if factor.variable.support is constraints.real else {}
-    return factor.family.typical(mean, variance) if factor.family.typical else {}
+def _coefficient_moments(
+    scope: Scope, link: Link, variable: Variable, target: Moments, found: Mapping[str, Moments]
+) -> Moments:
+    """For each element of a coefficient: the mean of the entries that it feeds, and their variance over its input's.
 
+    The gradient of (weights . link) sums the weights over the entries that an element feeds, times what it multiplies.
+    """
+    ones, variances = _other_inputs(scope.plan, link, variable, found)
+    axes, unit_weights = _axes(target.variance.ndim), np.ones(target.variance.shape)
 
-def _unknowns(graph: Graph, link: Link) -> list[tuple[Variable, Form]]:
-    """The link's continuous variables that it has a form in, shared ones first."""
-    variables = [graph[name] for name in graph.ordered(link.inputs.intersection(graph.variables))]
-    hidden = sorted((v for v in variables if not v.is_data and not v.states), key=lambda v: not v.shared)
-    return [(variable, form) for variable in hidden if (form := form_of(link, variable.name))]
+    def summed(weights: Array, others: dict[str, Tensor]) -> jax.Array:
+        def total(value: Array) -> Array:
+            replace = others | {variable.name: Tensor(value, variable.dims)}
+            return scope.evaluate(link, axes, (), lambda run: run() * weights, replace=replace).data.sum()
 
+        return jax.grad(total)(np.zeros(variable.shape))
 
-def _coefficient(scope: Scope, link: Link, variable: Variable, mean: Any, variance: Any, found: Moments) -> Any:
-    """For each element: the mean of the entries that it feeds, and their variance over its regressor's."""
-    graph, own = scope.graph, [f"%{axis}" for axis in range(variance.ndim)]
-    short = selection(link, variable.name)[0]
-    selectors = {name for name in short.inputs if not scope.plan.is_local(name)}.difference(
-        _pinned_states(graph, short)
+    variance = summed(target.variance, ones) / summed(unit_weights, ones | variances)
+    mean = summed(target.mean, ones) / summed(unit_weights, ones)
+    return Moments(
+        jnp.where(jnp.isfinite(mean), mean, 0),
+        jnp.where(jnp.isfinite(variance) & (variance > 0), variance, target.variance.mean()),
     )
-    ones, spreads = {}, {}
-    for name in link.inputs - selectors - {variable.name}:
+
+
+def _other_inputs(
+    plan: Plan, link: Link, variable: Variable, found: Mapping[str, Moments]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Stand-ins for the inputs that do not select the variable's elements: ones, and the regressors' variances."""
+    graph = plan.graph
+    selector, _ = selection(link, variable.name)
+    selecting = {name for name in selector.inputs if not plan.is_local(name)} - set(_pinned_states(graph, selector))
+    ones, variances = {}, {}
+    for name in link.inputs - selecting - {variable.name}:
         if is_plate(name) or graph[name].enumerated:
-            ones[name] = Tensor(np.zeros((), np.int32))
+            ones[name] = _FIRST_STATE
             continue
         other, form = graph[name], form_of(link, name)
         ones[name] = Tensor(np.ones(other.shape, np.int32 if other.states or other.integer else float), other.dims)
         if other.is_data and current(name) in found and form and form.affine:
-            spreads[name] = Tensor(found[current(name)][1], other.dims)
-
-    def back(weights: Any, others: dict[str, Tensor]) -> Any:
-        def total(x: Any) -> Any:
-            replace = others | {variable.name: Tensor(x, variable.dims)}
-            return scope.evaluate(link, own, (), lambda run: run() * weights, replace=replace).data.sum()
-
-        return jax.grad(total)(np.zeros(variable.shape))
-
-    ratio = back(variance, ones) / back(np.ones(variance.shape), ones | spreads)
-    centre = back(mean, ones) / back(np.ones(variance.shape), ones)
-    return jnp.where(jnp.isfinite(centre), centre, 0), jnp.where(
-        jnp.isfinite(ratio) & (ratio > 0), ratio, variance.mean()
-    )
+            variances[name] = Tensor(found[current(name)].variance, other.dims)
+    return ones, variances
 
 
-def _preimage(scope: Scope, link: Link, variable: Variable, target: Any) -> Any:
+def _preimage(scope: Scope, link: Link, variable: Variable, target: Array) -> jax.Array:
     """By least squares, the value at which an affine link of this variable alone gives `target`."""
 
-    def misfit(x: Any) -> Any:
-        own = [f"%{axis}" for axis in range(target.ndim)]
-        replace = {variable.name: Tensor(x.reshape(variable.shape), variable.dims)}
-        return scope.evaluate(link, own, (), lambda run: run() - target, replace=replace).data.ravel()
+    def misfit(flat: Array) -> Array:
+        replace = {variable.name: Tensor(flat.reshape(variable.shape), variable.dims)}
+        return scope.evaluate(link, _axes(target.ndim), (), lambda run: run() - target, replace=replace).data.ravel()
 
     zero = np.zeros(variable.size)
-    return -jnp.linalg.lstsq(jax.jacfwd(misfit)(zero), misfit(zero))[0].reshape(variable.shape)
-
-
-def _locate(scope: Scope, link: Link, mean: Any, variance: Any, found: dict[str, Any]) -> None:
-    """Put the variables of a location on its scale. A latent that a parameter multiplies keeps the scale 1."""
-    graph, unknowns = scope.graph, _unknowns(scope.graph, link)
-    real = [name for name in link.inputs if not is_plate(name) and not graph[name].states]
-    rules = ((v, scope.plan.rule_of[v.name]) for v, _ in unknowns if v.shared)
-    solved = (v for v, rule in rules if rule.method == "regression" and not rule.posterior)
-    # One offset carries the mean, so that a state which no data reaches still predicts something near the data.
-    offset = next((v for v in solved if not any(interacts(link, v.name, n) for n in real if n != v.name)), None)
-    for variable, form in unknowns:
-        name = variable.name
-        if name in found or variable.support is not constraints.real:
-            continue
-        if form.plain:
-            found[name] = _pull(scope, link, variable, [mean, variance])
-        elif variable.shared or not any(other.shared and interacts(link, name, other.name) for other, _ in unknowns):
-            centre, spread = _coefficient(scope, link, variable, mean, variance, found)
-            centre = centre * (variable is offset)
-            if not variable.shared and form.affine and link.inputs == {name}:
-                centre = _preimage(scope, link, variable, mean)
-            found[name] = centre, spread
-
-
-def _match(scope: Scope, link: Link, target: Any, is_matrix: bool, found: dict[str, Any]) -> None:
-    """Give the first variable of a product of powers the value that makes the product `target`."""
-    powers = [
-        (v, form.exponent)
-        for v, form in _unknowns(scope.graph, link)
-        if form.exponent and v.support is not constraints.real
-    ]
-    if not powers or powers[0][0].name in found:
-        return
-    variable, exponent = powers[0]
-    if variable.support.event_dim:
-        value = (
-            _pull(scope, link, variable, [target])[0]
-            if is_matrix and variable.support.event_dim == 2
-            else neutral(variable)
-        )
-    else:
-        if is_matrix:
-            target = jnp.broadcast_to(jnp.diagonal(target, 0, -2, -1)[..., None], target.shape)
-        value = _pull(scope, link, variable, [target])[0] ** (1 / exponent)
-        value = jnp.where(jnp.isfinite(value) & (value > 0) & variable.support(value), value, neutral(variable))
-    found[variable.name] = value, value**2
-
-
-def _pass_up(scope: Scope, factor: Factor, found: dict[str, Any]) -> None:
-    mean, variance = found[factor.variable.name]
-    for argument, target in _targets(factor, mean, variance).items():
-        if argument == "loc" and argument in factor.arguments:
-            _locate(scope, factor.arguments[argument], target, variance, found)
-        elif argument in factor.arguments:
-            _match(scope, factor.arguments[argument], target, factor.gaussian and factor.event_dims > 0, found)
-
-
-def from_data(plan: Plan, moments: Moments) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`Parameters.locations` and `Parameters.scales`, from each real input's mean and variance."""
-    graph, found = plan.graph, dict(moments)
-    scope = Scope(plan, Parameters({}, {}, {}, {}, {}))
-    factors = [factor for factor in reversed(graph.factors) if not factor.variable.shared]
-    for factor in (factor for factor in factors if factor.variable.name in found):
-        _pass_up(scope, factor, found)
-    # A Gaussian latent that no observation gives a scale has the scale 1, and its slopes are measured against that.
-    unscaled = [factor for factor in factors if factor.gaussian and factor.variable.name not in found]
-    for factor in unscaled:
-        found.setdefault(factor.variable.name, (np.zeros(factor.variable.shape), np.ones(factor.variable.shape)))
-        _pass_up(scope, factor, found)
-    typical, units = neutral_values(graph)
-    found = {
-        name: pair for name, pair in found.items() if not (graph[name].per_sample and graph[name].init is not None)
-    }
-    return typical | {name: mean for name, (mean, _) in found.items()}, units | {
-        name: v**0.5 for name, (_, v) in found.items()
-    }
-
-
-def from_parameters(plan: Plan, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The same without data: each Gaussian variable is centred on its average mean."""
-    graph = plan.graph
-    typical, units = neutral_values(graph)
-    units = {name: unit * (graph[name].support is constraints.real) for name, unit in units.items()}
-    typical |= {name: value for name, value in values.items() if graph[name].support is constraints.real}
-    scope = Scope(plan, Parameters(dict(values), {}, {}, typical, units))
-    for factor in graph.factors:
-        variable = factor.variable
-        if factor.gaussian and factor.step != "rest" and not variable.shared:
-            loc = factor.arguments["loc"]
-            local = filter(plan.is_local, loc.inputs)
-            replace = {n: Tensor(typical[n], graph[n].dims) if n in typical else None for n in local}
-            mean = scope.evaluate(loc, variable.dims, replace=replace | _pinned_states(graph, loc))
-            centre = jnp.broadcast_to(mean.data.mean(tuple(range(len(loc.shape), mean.data.ndim))), variable.shape)
-            typical[variable.name] = jnp.where(jnp.isfinite(centre), centre, 0)
-    return typical, units
+    solution, *_ = jnp.linalg.lstsq(jax.jacfwd(misfit)(zero), misfit(zero))
+    return -solution.reshape(variable.shape)

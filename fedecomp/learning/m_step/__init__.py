@@ -1,1 +1,1 @@
-"""The M-step: a rule for each kind of parameter."""
+"""The M-step as pure mathematics. `step.MStep` applies one `update.Update` for each rule of the plan."""

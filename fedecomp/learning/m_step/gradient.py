@@ -1,9 +1,18 @@
-"""The M-step for parameters without a closed form: L-BFGS steps, each kept only if it lowers the free energy."""
+"""The M-step for parameters without a closed form: L-BFGS steps, each kept only if it raises L = E[log P].
+
+The search runs in unconstrained coordinates u around the current values, and minimises loss(u) = -L. From u it tries
+
+    u - length * direction,
+
+where `direction` is L-BFGS's estimate of the inverse Hessian times the gradient. A trial that meets Armijo's condition
+is accepted, and otherwise the length is divided by 4. Line search and descent are one loop with a single evaluation in
+each turn, because an evaluation may be a pass over the data.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,48 +20,79 @@ import numpy as np
 import optax
 from jax import lax
 
+from fedecomp.density.network import Network
 from fedecomp.density.state import Parameters
-from fedecomp.execution.kernels import inline_jit
 from fedecomp.families import support_of
-from fedecomp.graph import Graph
-from fedecomp.learning.m_step.updates import Energy, Objective, Updated, with_values
-from fedecomp.tensors import LOG_ZERO
+from fedecomp.learning.m_step.update import LogJoint, Objective, Update, Updated, with_values
+from fedecomp.tensors import LOG_ZERO, Array
 
 _LBFGS = optax.scale_by_lbfgs(memory_size=8)
 _ARMIJO = 1e-4
 _LONGEST_STEP = 5.0
-# Differences take two evaluations for each entry.
-MAX_DIFFERENCES = 1024
+# The most coordinates for central differences, which take two evaluations for each.
+_MAX_DIFFERENCES = 1024
 # A loss above this holds some weight times log 0.
 _SWAMPED = -LOG_ZERO * 1e-12
 
 
 class _Search(NamedTuple):
-    position: Any
-    loss: Any
-    direction: Any
-    slope: Any
-    length: Any
-    memory: Any
-    tries: Any
+    """The state of the loop.
+
+    Attributes:
+        position, loss: The best coordinates so far, and their loss.
+        direction, length: The next trial is at position - length * direction.
+        slope: direction . gradient, the rate at which the loss falls along that line.
+        memory: L-BFGS's earlier steps and gradients.
+        tries: The number of evaluations so far.
+    """
+
+    position: Array
+    loss: Array
+    direction: Array
+    slope: Array
+    length: Array
+    memory: optax.OptState
+    tries: Array
 
 
-class GradientUpdate:
-    """A backtracking search, written as one evaluation for each turn of a loop, which may pass over the data.
+class GradientUpdate(Update):
+    """A search of at most `tries` evaluations.
 
     JAX's gradient can be NaN where the function is smooth, as that of (k / dose) ** n is at a dose of 0. The parameters
     then come back as NaN. With `by_differences`, such entries of the gradient are central differences instead.
     """
 
-    def __init__(self, graph: Graph, names: Sequence[str], tries: int, dtype: np.dtype, by_differences: bool) -> None:
-        self.variables, self.tries = [graph[name] for name in names], tries
+    def __init__(self, network: Network, names: tuple[str, ...], tries: int, by_differences: bool) -> None:
+        self.names, self.tries = names, tries
+        self.variables = [network.graph[name] for name in names]
         self.shapes = [support_of(variable.support).step_shape(variable.shape) for variable in self.variables]
-        self.ends = np.cumsum([int(np.prod(shape)) for shape in self.shapes])
-        self.by_differences = by_differences and self.ends[-1] <= MAX_DIFFERENCES
-        self.resolution = 10 * np.finfo(dtype).eps
-        self._turn, self._move = inline_jit(self._advance), inline_jit(self._at)
+        self.ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        self.by_differences = by_differences and self.ends[-1] <= _MAX_DIFFERENCES
+        # The relative change in the loss that rounding can hide.
+        self.resolution = 10 * np.finfo(network.dtype).eps
 
-    def _at(self, params: Parameters, position: Any) -> Parameters:
+    def __call__(self, objective: Objective, params: Parameters) -> Updated:
+        def turn(search: _Search) -> _Search:
+            loss, gradient = objective.measure(self._trial, params, search.position, search.length, search.direction)
+            return objective.compute(self._advance, search, loss, gradient)
+
+        search = objective.loop(self._goes_on, turn, self._start())
+        return Updated(objective.compute(self._params_at, params, search.position), {})
+
+    def _start(self) -> _Search:
+        """A state whose first trial is the current values, and is accepted if its loss is finite."""
+        origin, zero = np.zeros(self.ends[-1]), np.zeros(())
+        return _Search(
+            position=origin,
+            loss=np.array(np.inf),
+            direction=origin,
+            slope=zero,
+            length=zero,
+            memory=_LBFGS.init(origin),
+            tries=np.zeros((), np.int32),
+        )
+
+    def _params_at(self, params: Parameters, position: Array) -> Parameters:
         values = {}
         for variable, step, shape in zip(self.variables, jnp.split(position, self.ends[:-1]), self.shapes, strict=True):
             name, support = variable.name, support_of(variable.support)
@@ -60,50 +100,58 @@ class GradientUpdate:
             values[name] = support.moved(params.values[name], step, variable.mask)
         return with_values(params, values)
 
-    def _probe(self, energy: Energy, params: Parameters, position: Any, length: Any, direction: Any) -> Any:
-        def loss(x: Any) -> Any:
-            return -energy(self._at(params, x))
+    def _trial(
+        self, log_joint: LogJoint, params: Parameters, position: jax.Array, length: jax.Array, direction: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The loss and its gradient at the next trial."""
+
+        def loss_at(point: jax.Array) -> jax.Array:
+            return -log_joint(self._params_at(params, point))
 
         point = position - length * direction
-        value, gradient = jax.value_and_grad(loss)(point)
+        loss, gradient = jax.value_and_grad(loss_at)(point)
         if not self.by_differences:
-            return value, gradient
+            return loss, gradient
         step = self.resolution ** (1 / 3)
 
-        def difference(i: Any) -> Any:
-            return (loss(point.at[i].add(step)) - loss(point.at[i].add(-step))) / (2 * step)
+        def difference(i: jax.Array) -> jax.Array:
+            return (loss_at(point.at[i].add(step)) - loss_at(point.at[i].add(-step))) / (2 * step)
 
-        return value, jnp.where(jnp.isfinite(gradient), gradient, lax.map(difference, jnp.arange(len(point))))
+        differences = lax.map(difference, jnp.arange(len(point)))
+        return loss, jnp.where(jnp.isfinite(gradient), gradient, differences)
 
-    def _advance(self, search: _Search, loss: Any, gradient: Any) -> _Search:
-        position = search.position - search.length * search.direction
-        direction, memory = _LBFGS.update(gradient, search.memory, position)
-        direction = jnp.where(
-            direction @ gradient > 0, direction, gradient / jnp.maximum(jnp.abs(gradient).max(), 1e-300)
-        )
-        length = jnp.minimum(1, _LONGEST_STEP / jnp.abs(direction).max())
-        accepted = _Search(position, loss, direction, direction @ gradient, length, memory, search.tries)
-        # Seeds may put weight on what no parameters make possible. That adds a constant, beside which every gain is
-        # lost to rounding, so the gain is then taken from the slopes at both ends of the step.
-        is_swamped = (search.loss > _SWAMPED) & (abs(loss - search.loss) <= self.resolution * abs(loss))
-        by_slopes = search.length * (search.slope + search.direction @ gradient) / 2
-        gain = jnp.where(is_swamped & jnp.isfinite(loss), by_slopes, search.loss - loss)
-        better = (gain > _ARMIJO * search.length * search.slope) & jnp.isfinite(gradient).all()
-        chosen = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, search._replace(length=search.length / 4))
-        is_stuck = (search.tries == 0) & jnp.isfinite(loss) & ~jnp.isfinite(gradient).all()
+    def _advance(self, search: _Search, loss: jax.Array, gradient: jax.Array) -> _Search:
+        """Accept the trial that had this loss and gradient, or shorten the step."""
+        has_gradient = jnp.isfinite(gradient).all()
+        is_better = has_gradient & (self._gain(search, loss, gradient) > _ARMIJO * search.length * search.slope)
+        accepted = _accepted(search, loss, gradient)
+        rejected = search._replace(length=search.length / 4)
+        chosen = jax.tree.map(lambda a, b: jnp.where(is_better, a, b), accepted, rejected)
+        is_stuck = (search.tries == 0) & jnp.isfinite(loss) & ~has_gradient
         return chosen._replace(position=jnp.where(is_stuck, np.nan, chosen.position), tries=search.tries + 1)
 
-    def _proceed(self, search: _Search) -> Any:
-        gain = search.length * search.slope
-        is_worthwhile = (gain > self.resolution * abs(search.loss)) | ((search.loss > _SWAMPED) & (gain > 0))
+    def _gain(self, search: _Search, loss: jax.Array, gradient: jax.Array) -> jax.Array:
+        """How far the trial lowered the loss.
+
+        Seeds may put weight on what no parameters make possible. That adds a constant, beside which every gain is lost
+        to rounding. The gain is then taken from the slopes at both ends of the step, by the trapezoid rule.
+        """
+        is_swamped = (search.loss > _SWAMPED) & (abs(loss - search.loss) <= self.resolution * abs(loss))
+        by_slopes = search.length * (search.slope + search.direction @ gradient) / 2
+        return jnp.where(is_swamped & jnp.isfinite(loss), by_slopes, search.loss - loss)
+
+    def _goes_on(self, search: _Search) -> Array:
+        expected_gain = search.length * search.slope
+        is_measurable = expected_gain > self.resolution * abs(search.loss)
+        is_worthwhile = is_measurable | ((search.loss > _SWAMPED) & (expected_gain > 0))
         return (search.tries == 0) | ((search.tries < self.tries) & is_worthwhile)
 
-    def __call__(self, objective: Objective, params: Parameters) -> Updated:
-        def turn(search: _Search) -> _Search:
-            return self._turn(
-                search, *objective.measure(self._probe, params, search.position, search.length, search.direction)
-            )
 
-        zero = np.zeros(self.ends[-1])
-        start = _Search(zero, np.float64(np.inf), zero, np.float64(0), np.float64(0), _LBFGS.init(zero), np.int32(0))
-        return self._move(params, objective.loop(self._proceed, turn, start).position), {}
+def _accepted(search: _Search, loss: jax.Array, gradient: jax.Array) -> _Search:
+    """The state at the trial's position, with a new direction. If L-BFGS points uphill, that is the gradient's."""
+    position = search.position - search.length * search.direction
+    direction, memory = _LBFGS.update(gradient, search.memory, position)
+    steepest = gradient / jnp.maximum(jnp.abs(gradient).max(), 1e-300)
+    direction = jnp.where(direction @ gradient > 0, direction, steepest)
+    length = jnp.minimum(1, _LONGEST_STEP / jnp.abs(direction).max())
+    return _Search(position, loss, direction, direction @ gradient, length, memory, search.tries)
