@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.density.network import Network
+from fedecomp.density.network import Network, Tables
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.inference.block import Mode
@@ -55,14 +55,14 @@ class _Descent(NamedTuple):
 
 
 def infer(
-    network: Network, params: Parameters, batch: Batch, accuracy: Accuracy, elements: Array | float = 1
+    network: Network, params: Parameters, batch: Batch, accuracy: Accuracy, elements: Array | float = 1, tables: Tables | None = None
 ) -> Posterior:
     """Q for each sample of the batch. `jax.grad` can differentiate it in the parameters.
 
     It works on logarithms, so there is nothing to check afterwards. `elements` is each sample's number of elements,
-    by which the tolerance is multiplied.
+    by which the tolerance is multiplied. Batches can share `network.tables(params)`.
     """
-    scope = network.scope(params, network.tables(params), batch)
+    scope = network.scope(params, tables or network.tables(params), batch)
     posterior = None
     if network.iterative:
         tolerance = accuracy.tolerance * elements
