@@ -19,6 +19,7 @@ from fedecomp.api.results import Granularity, Keep, features_for, free_energies_
 from fedecomp.api.sampling import draw_samples
 from fedecomp.api.saving import pickled, save_fits, unpickled
 from fedecomp.api.state import FitState
+from fedecomp.api.terms_function import TermsFunction
 from fedecomp.data.inputs import Label
 from fedecomp.errors import DataError
 from fedecomp.language import Declaration
@@ -135,6 +136,14 @@ class Fitted(Generic[ModelType]):
             schema = self.state().schema
             features = features_for(schema.plan, granularity, keep, schema.lengths or {})
         return list(features.columns()) if features.reader.width else []
+
+    def terms_function(self, X: Any, granularity: Granularity = "state", keep: Keep = ()) -> TermsFunction:
+        """A pure function from a dict of parameters to these samples' terms, as an array of (samples, columns).
+
+        It infers Q as `decompose` does, and works under `jax.jit`, `jax.vmap` and `jax.grad`, through that inference.
+        """
+        with engine_settings():
+            return TermsFunction(self.state(X), X, granularity, keep)
 
     def scores(self, X: Any, keep: Keep = ()) -> Terms:
         """Fisher scores: each sample's gradient of -F in unconstrained coordinates, such as logits."""

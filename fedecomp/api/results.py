@@ -72,7 +72,7 @@ def scores_under(states: Sequence[FitState], X: Any, keep: Keep) -> list[Terms]:
 
     def of_batch(data: Dataset) -> list[Terms]:
         schema = states[0].schema
-        return _read_features(states, data, scores_for(schema.plan, keep, _plate_lengths(schema, data)))
+        return _read_features(states, data, scores_for(schema.plan, keep, plate_lengths(schema, data)))
 
     return _over_batches(states, X, of_batch)
 
@@ -109,7 +109,7 @@ def _free_energies(states: Sequence[FitState], data: Dataset) -> np.ndarray:
 
 def _terms(states: Sequence[FitState], data: Dataset, granularity: Granularity, keep: Keep) -> list[Terms]:
     schema = states[0].schema
-    features = features_for(schema.plan, granularity, keep, _plate_lengths(schema, data))
+    features = features_for(schema.plan, granularity, keep, plate_lengths(schema, data))
     if keep or granularity not in _COARSE:
         return _read_features(states, data, features)
 
@@ -123,7 +123,7 @@ def _terms(states: Sequence[FitState], data: Dataset, granularity: Granularity, 
     return [Terms(fine.values @ adding, features.columns) for fine in _read_features(states, data, by_state)]
 
 
-def _plate_lengths(schema: Schema, data: Dataset) -> Mapping[str, int]:
+def plate_lengths(schema: Schema, data: Dataset) -> Mapping[str, int]:
     """The lengths of the plates that can be kept whole: those of the fit, or under known parameters the data's."""
     return common_lengths(data) if schema.lengths is None else schema.lengths
 
@@ -137,9 +137,7 @@ def _read_features(states: Sequence[FitState], data: Dataset, features: Features
             f"limit is {MAX_RESULT_BYTES >> 30}. Pass fewer samples at a time, or use a coarser granularity such as "
             '"state".'
         )
-    if reader.whole_plates:
-        data = data.untrimmed(reader.whole_plates)
-        _check_lengths(data, reader.whole_plates)
+    data = with_whole_plates(data, reader.whole_plates)
     results = np.empty((len(states), len(data), reader.width), dtype)
 
     def receive(fit: int, samples: np.ndarray, _: np.ndarray, values: np.ndarray) -> None:
@@ -152,7 +150,11 @@ def _read_features(states: Sequence[FitState], data: Dataset, features: Features
     return [Terms(values, features.columns) for values in results]
 
 
-def _check_lengths(data: Dataset, kept: Mapping[str, int]) -> None:
+def with_whole_plates(data: Dataset, kept: Mapping[str, int]) -> Dataset:
+    """The data with the missing steps at the ends of the `kept` plates, which must have these lengths."""
+    if not kept:
+        return data
+    data = data.untrimmed(kept)
     for plate, length in kept.items():
         differing = np.flatnonzero(data.lengths[plate] != length)
         if differing.size:
@@ -160,6 +162,7 @@ def _check_lengths(data: Dataset, kept: Mapping[str, int]) -> None:
                 f"Sample {differing[0]} has {data.lengths[plate][differing[0]]} elements along {plate!r}, but the fit "
                 f'keeps {length}. Pool the plate into runs, as in keep={{"{plate}": 4}}.'
             )
+    return data
 
 
 class Features(NamedTuple):

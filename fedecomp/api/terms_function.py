@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from fedecomp.data import Dataset
+from fedecomp.api.results import Granularity, Keep, plate_lengths, with_whole_plates
+from fedecomp.api.schema import network_for
+from fedecomp.api.state import FitState
+from fedecomp.data import Dataset, Stream
 from fedecomp.density.cancellation import in_residual_form
 from fedecomp.density.network import Network
 from fedecomp.density.state import Batch, Parameters
-from fedecomp.errors import DeclarationError
+from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.layout import Layout
 from fedecomp.execution.stacks import Stacks
 from fedecomp.inference.infer import Accuracy
@@ -23,6 +26,7 @@ from fedecomp.settings import engine_settings
 from fedecomp.tensors import Array
 from fedecomp.terms import Column, Decomposition
 from fedecomp.terms.function import at_values, needs_residuals, terms_of_batches
+from fedecomp.terms.granularity import resolve
 
 # A function that is differentiated is called so often that its shapes are chosen for speed, not for reuse.
 _PASSES = 10**9
@@ -51,9 +55,14 @@ class TermsFunction:
         columns: What each column is, as in `Terms.columns`.
     """
 
-    def __init__(
-        self, network: Network, data: Dataset, params: Parameters, reader: Decomposition, accuracy: Accuracy
-    ) -> None:
+    def __init__(self, state: FitState, X: Any, granularity: Granularity, keep: Keep) -> None:
+        if isinstance(X, Stream):
+            raise DataError("terms_function holds its samples in memory. Make one function for each batch of a stream.")
+        schema, params, accuracy = state.schema, state.run.params, state.accuracy
+        data = schema.encode(X)
+        reader = Decomposition(resolve(schema.plan, granularity, keep, plate_lengths(schema, data)))
+        data = with_whole_plates(data, reader.whole_plates)
+        network = network_for(schema.plan, data.missing, state.dtype)
         self._params, self._reader, self._samples = params, reader, _laid_out(network, data, reader.width)
         if any(factor.gaussian for factor in network.graph.factors):
             check = jax.jit(functools.partial(needs_residuals, network))

@@ -55,7 +55,12 @@ class _Descent(NamedTuple):
 
 
 def infer(
-    network: Network, params: Parameters, batch: Batch, accuracy: Accuracy, elements: Array | float = 1, tables: Tables | None = None
+    network: Network,
+    params: Parameters,
+    batch: Batch,
+    accuracy: Accuracy,
+    elements: Array | float = 1,
+    tables: Tables | None = None,
 ) -> Posterior:
     """Q for each sample of the batch. `jax.grad` can differentiate it in the parameters.
 
