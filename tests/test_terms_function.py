@@ -29,7 +29,7 @@ CASES = {
 }
 
 
-def assert_gradient_is_the_slope(terms, params, rtol):
+def assert_gradient_is_the_slope(terms, params, size, rtol):
     """Along a random direction for each parameter, which keeps a matrix symmetric, and of a random sum of the terms."""
     rng = np.random.default_rng(0)
     weights = rng.normal(size=terms(params).shape)
@@ -38,11 +38,10 @@ def assert_gradient_is_the_slope(terms, params, rtol):
         shares = rng.normal(size=value.shape)
         if value.ndim > 1 and value.shape[-1] == value.shape[-2]:
             shares = shares + shares.swapaxes(-1, -2)
-        step = 1e-6 * value * shares
+        step = size * value * shares
         rise = ((terms(params | {name: value + step}) - terms(params | {name: value - step})) * weights).sum()
-        assert_allclose(
-            (np.asarray(gradient[name]) * step).sum() * 1e6, rise / 2e-6, rtol=rtol, atol=1e-6, err_msg=name
-        )
+        slope = (np.asarray(gradient[name]) * step).sum() / size
+        assert_allclose(slope, rise / (2 * size), rtol=rtol, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -51,8 +50,10 @@ def test_values_and_gradients(name):
     terms, expected = fitted.terms_function(X), fitted.decompose(X)
     assert list(terms.columns) == list(expected.columns)
     assert_allclose(terms(fitted.params), expected.values, rtol=1e-7, atol=1e-7)
+    # Steps that compare free energies place Q to about 1e-8, which a short difference would magnify.
+    size, rtol = (1e-3, 1e-3) if name == "quadrature" else (1e-6, 1e-5)
     with jax.enable_x64(True):
-        assert_gradient_is_the_slope(terms, fitted.params, 1e-5)
+        assert_gradient_is_the_slope(terms, fitted.params, size, rtol)
 
 
 def test_other_parameters_and_splits_without_float64():
