@@ -1,7 +1,11 @@
 """Groups count their samples, options are kept or refused, and results are values."""
 
 import copy
+import dataclasses
+import gc
+import inspect
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fedecomp as fd
 from fedecomp import models
+from fedecomp.learning.options import Options
 
 POINTS = np.random.default_rng(0).normal(size=(60, 2)) + 3 * (np.arange(60) % 2)[:, None]
 GAUSSIAN, MIXTURE = models.gaussian_mixture(1), models.gaussian_mixture(2)
@@ -60,6 +65,47 @@ def test_options_that_do_not_apply_are_refused(option):
     for call, first in ((MIXTURE.partial_fit, POINTS), (known.partial_fit, POINTS), (MIXTURE.with_params, BLOBS)):
         with pytest.raises(TypeError, match=f"no option {next(iter(option))!r}"):
             call(first, **option)
+
+
+def keyword_defaults(call):
+    parameters = inspect.signature(call).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
+def test_signatures_show_the_options_with_their_defaults():
+    defaults = dataclasses.asdict(Options())
+    assert keyword_defaults(fd.Model.fit) == keyword_defaults(fd.Model.fit_groups) == defaults
+    for call in (fd.Model.partial_fit, fd.Model.with_params):
+        assert keyword_defaults(call).items() <= defaults.items()
+    of_features = fd.FreeEnergyFeatures(MIXTURE).get_params(deep=False)
+    for call, set_by_the_call in (
+        (fd.compare_granularities, {"model", "granularity"}),
+        (fd.choose_granularity, {"model", "granularity", "keep", "power", "l2"}),
+    ):
+        shown = keyword_defaults(call)
+        assert all(shown[name] == of_features[name] for name in of_features.keys() - set_by_the_call)
+
+
+def test_a_misspelt_option_is_answered_with_the_right_ones():
+    with pytest.raises(TypeError, match=r"no option 'maxiter' in fit\. Its options are max_iter, tol, "):
+        MIXTURE.fit(POINTS, maxiter=3)
+
+
+def test_a_fit_that_is_dropped_takes_its_state_along():
+    known = MIXTURE.with_params(BLOBS)
+    known.free_energy(POINTS)
+    state = weakref.ref(known.state())
+    assert state() is known.state(POINTS[:3])
+    del known
+    gc.collect()
+    assert state() is None
+
+
+def test_the_first_batch_settles_known_parameters():
+    known, words = models.categorical_hmm(2).with_params(CHAIN), ["abc", "cb", "c"]
+    streamed = known.free_energy(fd.batches([words[:1], words[1:]]))
+    assert known.categories == {"x": ("a", "b", "c")}
+    assert_allclose(streamed, known.model.with_params(CHAIN).free_energy(words), rtol=1e-12)
 
 
 def test_options_of_a_start_are_refused_later():

@@ -29,7 +29,7 @@ from fedecomp.execution.queries import tabulate
 from fedecomp.language import Declaration
 from fedecomp.learning.em import Progress, Run, Trainer
 from fedecomp.learning.options import Options
-from fedecomp.storage import migrations
+from fedecomp.storage.migrations import verified_beliefs
 
 
 def checkpoint_path(options: Options, group: int | None, team: Team) -> Path:
@@ -67,16 +67,25 @@ def _digest(arrays: Mapping[str, np.ndarray]) -> str:
 
 
 class _Stored(NamedTuple):
-    """A checkpoint's file, with the start and the step that it has reached."""
+    """A checkpoint's file."""
 
     path: Path
-    header: dict[str, Any]
+    header: storage.Record
     arrays: storage.Arrays
-    position: list[int]
+
+    @property
+    def progress(self) -> storage.Record:
+        return self.header["progress"]
+
+    @property
+    def position(self) -> list[int]:
+        """The start and the step that it has reached. A list, as it is when it comes from another process."""
+        return [self.progress["start"], len(self.arrays[self.progress["run"]["history"]])]
 
 
 class Checkpoint:
-    """The checkpoint of one fit in one process. `given` holds the starts that the user chose.
+    """The checkpoint of one fit in one process. `given` holds the starts that the user chose, and `state_of` makes a
+    run into the state that is saved.
 
     Several processes write at the same step. Each first writes a pending file, and only when all have done so does that
     replace the last one. So whenever they are killed, there is a step of which all have a file.
@@ -104,7 +113,7 @@ class Checkpoint:
             "dtype": np.dtype(self.options.dtype).name,
         }
         self._stopping = {"max_iter": int(self.options.max_iter), "tol": float(self.options.tol)}
-        self._written = time.monotonic()
+        self._written_at = time.monotonic()
         self._latest: Progress | None = None
 
     def resume(self, seed: int) -> Progress:
@@ -119,7 +128,7 @@ class Checkpoint:
             if any(reached):
                 message = f"The processes have no checkpoints of the same step, beside {self.path}. All start anew."
                 warnings.warn(message, RuntimeWarning, stacklevel=8)
-            return Progress(files[0].header["progress"]["seed"] if files else seed)
+            return Progress(files[0].progress["seed"] if files else seed)
         chosen = max(common, key=lambda file: file.position)
         progress = self._progress(chosen)
         if chosen.path == self._pending:
@@ -130,7 +139,7 @@ class Checkpoint:
         """The file of the process that got furthest. Under an exact Q it holds nothing that is that process's own."""
         position, leader = max((position, rank) for rank, positions in enumerate(reached) for position in positions)
 
-        def offer() -> Any:
+        def offer() -> tuple[storage.Record, list[Any]] | None:
             if self.team.rank != leader:
                 return None
             file = next(file for file in files if file.position == position)
@@ -138,49 +147,52 @@ class Checkpoint:
 
         header, listed = self.team.gather(offer)[leader]
         arrays = storage.Arrays(np.array(values, dtype).reshape(shape) for values, dtype, shape in listed)
-        return _Stored(self.path, header, arrays, position)
+        return _Stored(self.path, header, arrays)
 
     def _read(self, path: Path, seed: int) -> _Stored:
+        """A file that is a checkpoint of the same model, data and options."""
         header, arrays = storage.read(path)
         storage.check_fingerprint(header, arrays, self.trainer.plan, path)
-        state = header.get("progress")
-        if state is None:
+        record = header.get("progress")
+        if record is None:
             raise refusal(path, "it is a saved fit")
         if storage.decode_q(header["model"]["q"]) != self.declaration.q:
             raise refusal(path, "it was written under another Q")
-        for name, value in state["problem"].items():
+        for name, value in record["problem"].items():
             if value != self._problem[name]:
                 raise refusal(path, f"it was written with other {name}")
-        if self.options.random_state is not None and state["seed"] != seed:
+        if self.options.random_state is not None and record["seed"] != seed:
             raise refusal(path, "it was written with another random_state. With None, the fit goes on under that one")
-        return _Stored(path, header, arrays, [state["start"], len(arrays[state["run"]["history"]])])
+        return _Stored(path, header, arrays)
 
     def _progress(self, file: _Stored) -> Progress:
-        state, arrays, stop_reason = file.header["progress"], file.arrays, self.trainer.stop_reason
-        run = storage.decode_run(state["run"], arrays)
-        earlier = [arrays[i] for i in state["earlier"]]
-        if state["start"] >= self.options.n_init:
-            raise refusal(file.path, f"it has reached start {state['start'] + 1}, but n_init is {self.options.n_init}")
+        """The stored progress, if this call's `n_init`, `max_iter` and `tol` would have come that far too."""
+        record, arrays = file.progress, file.arrays
+        if record["start"] >= self.options.n_init:
+            raise refusal(file.path, f"it has reached start {record['start'] + 1}, but n_init is {self.options.n_init}")
+        run = storage.decode_run(record["run"], arrays)
+        earlier = tuple(tuple(arrays[position].tolist()) for position in record["earlier"])
         beliefs = self._beliefs(file, run)
-        if state["stopping"] != self._stopping:
-            for history in (*earlier, np.array(run.history)):
-                if any(stop_reason(history[:steps]) != "unfinished" for steps in range(len(history))):
+        if record["stopping"] != self._stopping:
+            for history in map(np.array, (*earlier, run.history)):
+                if not all(self._goes_on(history[:steps]) for steps in range(len(history))):
                     raise refusal(file.path, "it has gone past the step at which this max_iter and tol would stop")
-            if any(stop_reason(history) == "unfinished" for history in earlier):
-                return Progress(state["seed"])  # An earlier start must go further, and only the best was kept.
-        best = None if state["best"] is None else storage.decode_run(state["best"], arrays)
-        histories = tuple(tuple(history.tolist()) for history in earlier)
-        return Progress(state["seed"], state["start"], run, best, beliefs, histories, state["residual"])
+            if any(map(self._goes_on, earlier)):
+                return Progress(record["seed"])  # An earlier start must go further, and only the best was kept.
+        best = None if record["best"] is None else storage.decode_run(record["best"], arrays)
+        return Progress(record["seed"], record["start"], run, best, beliefs, earlier, record["residual"])
+
+    def _goes_on(self, history: Sequence[float] | np.ndarray) -> bool:
+        return self.trainer.stop_reason(history) == "unfinished"
 
     def _beliefs(self, file: _Stored, run: Run) -> Carried:
         """Each sample's stored Q, in this process's layout."""
-        state = file.header["progress"]
-        expectation = Expectation(self.trainer.corpus, residual=state["residual"])
+        expectation = Expectation(self.trainer.corpus, residual=file.progress["residual"])
         start = expectation.begin(run.params, tabulate(self.trainer.network, run.params))
-        arrays = [file.arrays[i] for i in state["beliefs"]]
+        arrays = [file.arrays[i] for i in file.progress["beliefs"]]
         if file.header["version"] > 1:
             return from_elements(arrays, start)
-        beliefs = migrations.verified_beliefs(arrays, start, run, self.trainer, self.given)
+        beliefs = verified_beliefs(arrays, start, run, self.trainer, self.given)
         if beliefs is None:
             raise refusal(file.path, "with these data and options, its parameters do not give its objective")
         return beliefs
@@ -196,7 +208,7 @@ class Checkpoint:
 
     def _report(self, progress: Progress) -> None:
         self._latest = progress
-        if self.team.any(time.monotonic() - self._written >= self.options.checkpoint_every):
+        if self.team.any(time.monotonic() - self._written_at >= self.options.checkpoint_every):
             self._write()
 
     def _write(self) -> None:
@@ -206,32 +218,36 @@ class Checkpoint:
             self._write_together(progress)
         elif progress is not None:
             storage.write(self.path, *self._content(progress))
-        self._latest, self._written = None, time.monotonic()
+        self._latest, self._written_at = None, time.monotonic()
 
     def _write_together(self, progress: Progress | None) -> None:
         """An error may have reached the processes at different steps. Then they keep the files that they have."""
-        position = None if progress is None or progress.run is None else [progress.start, len(progress.run.history)]
-        if any(other != position for other in self.team.gather(lambda: position)) or progress is None:
+        position = None
+        if progress is not None and progress.run is not None:
+            position = [progress.start, len(progress.run.history)]
+        positions = self.team.gather(lambda: position)
+        if progress is None or any(other != position for other in positions):
             return
         self.team.together(lambda: storage.write(self._pending, *self._content(progress), like=self.path))
         self._pending.replace(self.path.resolve())
 
-    def _content(self, progress: Progress) -> tuple[dict[str, Any], storage.Arrays]:
-        """`fd.load` gives the start under way, or, once that has ended, the best start."""
+    def _content(self, progress: Progress) -> tuple[storage.Record, storage.Arrays]:
+        """The fit that `fd.load` gives is the start under way. Once that has ended, it is the best start."""
         run, best, arrays = progress.run, progress.best, storage.Arrays()
         assert run is not None
-        beaten = run.stop_reason != "unfinished" and best is not None and best.history[-1] <= run.history[-1]
-        header = encode_fits([self.state_of(best if best and beaten else run)], arrays)
-        (shown,) = header["fits"]
-        hidden = run if beaten else best
-        other = None if hidden is None else storage.encode_run(hidden, arrays)
+        if best is not None and run.stop_reason != "unfinished" and best.history[-1] <= run.history[-1]:
+            header = encode_fits([self.state_of(best)], arrays)
+            run_record, best_record = storage.encode_run(run, arrays), header["fits"][0]
+        else:
+            header = encode_fits([self.state_of(run)], arrays)
+            run_record, best_record = header["fits"][0], None if best is None else storage.encode_run(best, arrays)
         header["progress"] = {
             "problem": self._problem,
             "stopping": self._stopping,
             "seed": progress.seed,
             "start": progress.start,
-            "run": other if beaten else shown,
-            "best": shown if beaten else other,
+            "run": run_record,
+            "best": best_record,
             "earlier": [arrays.add(np.array(history, np.float64)) for history in progress.earlier],
             "residual": progress.residual,
             "beliefs": [arrays.add(array) for array in by_element(progress.beliefs)],

@@ -37,34 +37,33 @@ def read_held(schema: Schema, given: Any, count: int) -> Held:
     """`given` is None, or `count` samples in any form that `fit` takes."""
     graph, declaration = schema.plan.graph, schema.declaration
     required = [name for name, variable in graph.declared.items() if variable.role == "given"]
-    if given is None and not required:
-        return Held({}, (), {})
-    names = [] if given is None else _names(schema, given, required)
+    names = _names(schema, given, required)
     if not set(required) <= set(names):
         raise DataError(f"To draw {count} samples, pass given= with {required} for each of them.")
     if not names:
         return Held({}, (), {})
     _check_held(graph, names)
+
     variables = [graph.declared[name] for name in names]
     axes = {variable.name: axes_of(schema, variable) for variable in variables}
     source = Source(given, axes, declaration.categories)
     if len(source) != count:
         raise DataError(f"To draw {count} samples, pass given= with {names} for each of them; it has {len(source)}.")
+    # The held variables are read as if they were the model's data.
     inputs = tuple(_input(schema, source, variable) for variable in variables)
     data = replace(schema, declaration=replace(declaration, data=axes), inputs=inputs).encode(given)
-    lengths = {plate: _one_length(plate, found) for plate, found in data.lengths.items()}
-    block = data.padded(np.arange(count), lengths)
-    values = {v.name: Tensor(block.values[v.name], (*v.dims, *plate_dims(v.plates))) for v in variables}
+    lengths = {plate: _one_length(plate, by_sample) for plate, by_sample in data.lengths.items()}
+    arrays = data.padded(np.arange(count), lengths).values
+    values = {v.name: Tensor(arrays[v.name], (*v.dims, *plate_dims(v.plates))) for v in variables}
     return Held(values, inputs, lengths)
 
 
 def _names(schema: Schema, given: Any, required: Sequence[str]) -> list[str]:
     """The variables that `given` names. A bare array stands for the model's `fd.given`."""
-    if isinstance(given, dict) and not given:
+    if given is None or (isinstance(given, dict) and not given):
         return []
     axes = {name: found for name, found in schema.declaration.data.items() if name in required}
-    source = Source(given, axes, {})
-    names = source.names
+    names = Source(given, axes, {}).names
     if names is None and len(required) != 1:
         raise DataError("given= does not say which variable it holds. Pass a dict from names to values.")
     return list(required if names is None else names)
@@ -72,7 +71,8 @@ def _names(schema: Schema, given: Any, required: Sequence[str]) -> list[str]:
 
 def _check_held(graph: Graph, names: Sequence[str]) -> None:
     local = [name for name, variable in graph.declared.items() if not variable.shared]
-    if unknown := [name for name in names if name not in local]:
+    unknown = [name for name in names if name not in local]
+    if unknown:
         raise DataError(
             f"given= names {unknown}, but the variables of a sample are {local}. Leave the others out; "
             "shared parameters are set by with_params."
@@ -86,7 +86,8 @@ def _check_held(graph: Graph, names: Sequence[str]) -> None:
                 f"given= cannot hold {name!r}, because counts do not say which token is which. Leave it out."
             )
         parents = {graph[parent].source for parent in factor.parents if not graph[parent].shared}
-        if drawn := sorted(parents.difference(names)):
+        drawn = sorted(parents.difference(names))
+        if drawn:
             raise DataError(
                 f"given= holds {name!r} but not {drawn}, on which it depends, and sample cannot draw a cause given its "
                 f"effect. Hold those too, or leave {name!r} out; posterior(X) gives the latents' distribution."
@@ -101,7 +102,8 @@ def _input(schema: Schema, source: Source, variable: Variable) -> Input:
         spec = settle_input(schema.plan.graph, source, variable)
         if spec.shape != variable.shape:
             raise DataError(f"given= has values of shape {spec.shape} for {name!r}, which has shape {variable.shape}.")
-        is_ordered = name in schema.declaration.categories or (variable.is_data and len(spec.labels or ()) == spec.size)
+        shows_all_labels = variable.is_data and len(spec.labels or ()) == spec.size
+        is_ordered = name in schema.declaration.categories or shows_all_labels
         if spec.labels is not None and not is_ordered:
             raise DataError(
                 f"given= has labels for {name!r}, whose order is unknown. Pass codes from 0 to {spec.size - 1}, or "

@@ -73,8 +73,8 @@ class KnownParameters:
     ) -> FitState:
         """The state under the `sizes` and `given` of a call of `sample`, with the labels of the `settled` state."""
         declaration, source = self.declaration, None
-        if given is not None:
-            is_named = isinstance(given, Mapping)
+        is_named = isinstance(given, Mapping)
+        if given is not None and not (is_named and len(given) == 0):
             axes = {name: found for name, found in declaration.data.items() if not is_named or name in given}
             source = Source(given, axes, declaration.categories)
         graph = trace(declaration, KnownSizes({**(sizes or {}), **self.sizes}, source=source))

@@ -7,12 +7,13 @@ trace, the draft, takes each input on its own. If the categories then come out o
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedecomp.data import Categories, Seen, Source
+from fedecomp.data.inputs import Label
 from fedecomp.data.labels import declared_labels, number_of, show
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.graph import Graph, parameter_shapes, trace
@@ -21,7 +22,7 @@ from fedecomp.language import Declaration
 
 
 @dataclass
-class _Probe:
+class _Questions:
     """Notes the sizes that a body asks for."""
 
     asked: set[str] = field(default_factory=set)
@@ -35,11 +36,12 @@ class _Probe:
 
 
 def source_to_fit(declaration: Declaration, X: Any) -> Source:
-    """`X`, before the model has been traced."""
+    """`X`, before the model has been traced. An axis may vary between samples unless the body asks for its size."""
 
     def varies(axis: str) -> bool:
-        parameter_shapes(declaration, probe := _Probe())
-        return axis not in probe.asked
+        questions = _Questions()
+        parameter_shapes(declaration, questions)
+        return axis not in questions.asked
 
     return Source(X, declaration.data, declaration.categories, varies)
 
@@ -102,7 +104,8 @@ def draft_graph(declaration: Declaration, source: Source, known: Mapping[str, in
             return trace(declaration, _Guesses(declaration, source, {**known, **equal}))
         raise
     inputs = [name for name, variable in graph.declared.items() if variable.is_data]
-    if source.names is None and (strays := [name for name in guesses.counted if name not in inputs]):
+    strays = [name for name in guesses.counted if name not in inputs]
+    if source.names is None and strays:
         raise DeclarationError(
             f"fd.size({strays[0]!r}) names neither an axis in data= nor an input of the model, which reads "
             f"{show(inputs)}. For the number of categories, ask for fd.size({inputs[0]!r})."
@@ -143,16 +146,20 @@ def roles_in(graph: Graph, known: Mapping[str, int]) -> dict[str, Role]:
     return roles
 
 
-def _groups(roles: Mapping[str, Role]) -> Iterable[list[str]]:
+def _groups(roles: Mapping[str, Role]) -> list[list[str]]:
     """The inputs, joined wherever two pick from the same thing."""
     groups: list[tuple[set[str], set[str]]] = []
     for name, role in roles.items():
         names, shared = {name}, set(role.shared)
-        for other in [group for group in groups if not group[1].isdisjoint(shared)]:
-            groups.remove(other)
-            names, shared = names | other[0], shared | other[1]
-        groups.append((names, shared))
-    return (sorted(names) for names, _ in groups)
+        apart = []
+        for other_names, other_shared in groups:
+            if other_shared.isdisjoint(role.shared):
+                apart.append((other_names, other_shared))
+            else:
+                names |= other_names
+                shared |= other_shared
+        groups = [*apart, (names, shared)]
+    return [sorted(names) for names, _ in groups]
 
 
 def decide_categories(
@@ -178,10 +185,10 @@ def _inferred(roles: Mapping[str, Role], seen: Mapping[str, Seen]) -> Categories
     sized = [role for role in roles.values() if role.sized]
     table = max(role.table for role in sized) if sized else min(role.table for role in roles.values())
     # Beside 0, a number beyond a table of fixed length is more likely a slip than a label.
-    from_one = merged.kind == "numbers" and all(int(least) > 0 for least in merged.values[:1])
-    nominal = all(role.nominal for role in roles.values()) and (bool(sized) or from_one)
-    for name in roles:
-        if not roles[name].nominal:
+    all_positive = merged.kind == "numbers" and (not merged.values or int(merged.values[0]) > 0)
+    nominal = all(role.nominal for role in roles.values()) and (bool(sized) or all_positive)
+    for name, role in roles.items():
+        if not role.nominal:
             _refuse_renumbering(name, merged)
     categories = merged.as_labels(table) if nominal else merged.as_codes()
     if len(roles) > 1 and categories.labels is not None and 0 < table < categories.size:
@@ -214,5 +221,5 @@ def _refuse_codes_beside_words(seen: Mapping[str, Seen]) -> None:
         )
 
 
-def _is_number(label: Any) -> bool:
+def _is_number(label: Label) -> bool:
     return abs(number_of(label)) < float("inf")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
-from joblib import wrap_non_picklable_objects
+from joblib import Memory, wrap_non_picklable_objects
 from joblib.func_inspect import get_func_code
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, check_memory
@@ -22,7 +22,7 @@ from fedecomp.data.labels import plain
 from fedecomp.errors import DeclarationError
 from fedecomp.estimators.labels import check_labels, check_weights
 from fedecomp.estimators.tables import as_data, record_table, shape_hints
-from fedecomp.learning.options import Options
+from fedecomp.learning.options import Options, ParameterValues, Seed
 from fedecomp.storage import FilePath
 
 FIT_OPTIONS = (
@@ -40,13 +40,17 @@ FIT_OPTIONS = (
 )
 NESTED = "model__"
 
+Value = TypeVar("Value")
 
-def _fit_groups(model: Model, X: Any, groups: list[np.ndarray], options: dict, progress: bool | None, key: Any) -> Any:
+
+def _fit_groups(
+    model: Model, X: Any, groups: list[np.ndarray], options: dict[str, Any], progress: bool | None, key: object
+) -> list[Fitted]:
     """What `memory` caches. The model enters the hash through `key`."""
     return _portable(model.fit_groups(X, groups, progress=progress, **options))
 
 
-def _portable(value: Any) -> Any:
+def _portable(value: Value) -> Value:
     """Pickles a model by value where its name cannot be imported, as for one from a script in a worker process."""
     return wrap_non_picklable_objects(value, keep_wrapper=False)
 
@@ -63,8 +67,8 @@ class ModelEstimator(BaseEstimator):
     max_iter: int = Options.max_iter
     tol: float = Options.tol
     n_init: int = Options.n_init
-    random_state: Any = None
-    init: Any = None
+    random_state: Seed = None
+    init: ParameterValues | Sequence[ParameterValues] | None = None
     fixed: Sequence[str] = ()
     smoothing: float = Options.smoothing
     sweeps: int = Options.sweeps
@@ -72,7 +76,7 @@ class ModelEstimator(BaseEstimator):
     infer_tol: float = Options.infer_tol
     dtype: DTypeLike = Options.dtype
     progress: bool | None = None
-    memory: Any = None
+    memory: str | Memory | None = None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The parameters; if `deep`, the model's arguments too, as `model__NAME`."""
@@ -111,7 +115,14 @@ class ModelEstimator(BaseEstimator):
             )
         return self.model
 
-    def _fit_models(self, X: Any, y: Any, sample_weight: Any, per_class: bool, among: np.ndarray | None = None) -> None:
+    def _fit_models(
+        self,
+        X: Any,
+        y: ArrayLike | None,
+        sample_weight: ArrayLike | None,
+        per_class: bool,
+        among: np.ndarray | None = None,
+    ) -> None:
         """Set `models_`, and `classes_` if `per_class`. The mask `among` limits the samples fitted."""
         X = as_data(X)
         weight = check_weights(sample_weight, count_samples(X))
@@ -127,15 +138,17 @@ class ModelEstimator(BaseEstimator):
         record_table(self, X)
 
     def _fit_groups(self, X: Any, groups: list[np.ndarray], weight: np.ndarray, **changes: Any) -> list[Fitted]:
+        """`Model.fit_groups` under this estimator's options with some `changes`, through `memory`."""
         options = {name: getattr(self, name) for name in FIT_OPTIONS} | {"sample_weight": weight} | changes
         fit = check_memory(self.memory).cache(_fit_groups, ignore=["model", "progress"])
         model = self._checked_model()
-        key = _portable(model), get_func_code(model.declaration.body)[0]  # The source tells an edited body.
-        return fit(model, X, groups, options, self.progress, key).copy()
+        # A model is hashed by its function's name, so only the source tells an edited body.
+        source = get_func_code(model.declaration.body)[0]
+        return fit(model, X, groups, options, self.progress, (_portable(model), source)).copy()
 
     @contextmanager
     def _reading(self, X: Any) -> Iterator[Any]:
-        """Apply the fits in here, to the data that it yields."""
+        """Yield `X` in a form that the fits read. An error inside the block gains a hint about the shape of `X`."""
         check_is_fitted(self, "models_")
         X = as_data(X)
         with shape_hints(self, X):

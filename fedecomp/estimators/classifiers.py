@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassifierMixin, clone
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fedecomp.api import free_energy_all
+from fedecomp.api.results import Granularity, Keep
 from fedecomp.data import count_samples, take_samples
 from fedecomp.errors import DataError
 from fedecomp.estimators.base import ModelEstimator
-from fedecomp.estimators.features import FreeEnergyFeatures
+from fedecomp.estimators.features import features_with
 from fedecomp.estimators.folds import hold_out
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights, class_prior
 from fedecomp.estimators.metadata import at_rows, fit_arguments, router_to
@@ -45,9 +48,9 @@ class GenerativeClassifier(LogitClassifier, ModelEstimator):
     """
 
     _: KW_ONLY
-    priors: Any = None
+    priors: ArrayLike | None = None
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the class models and the class prior."""
         X = as_data(X)
         weight = check_weights(sample_weight, count_samples(X))
@@ -69,7 +72,7 @@ class GenerativeClassifier(LogitClassifier, ModelEstimator):
         super().__setstate__(upgrade_generative_classifier(state))
 
 
-def _classifier_has(method: str) -> Any:
+def _classifier_has(method: str) -> Callable[[Callable[..., np.ndarray]], Callable[..., np.ndarray]]:
     def check(self: FreeEnergyClassifier) -> bool:
         classifier = getattr(self, "classifier_", self.classifier)  # A search knows its methods once it is fitted.
         return classifier is None or hasattr(classifier, method)
@@ -98,17 +101,17 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
     models_ : the fits, in the order of `classes_`.
     """
 
-    classifier: Any = None
+    classifier: BaseEstimator | None = None
     generative_size: float | None = None
     _: KW_ONLY
-    granularity: Any = "state"
-    keep: Any = ()
+    granularity: Granularity = "state"
+    keep: Keep = ()
     per_class: bool = True
     normalize: bool = True
     power: float = 1.0
     l2: bool = False
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Self:
+    def fit(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None = None, **metadata: Any) -> Self:
         """Fit the models, then the classifier on their terms.
 
         Both get `sample_weight`. Under scikit-learn's metadata routing the classifier gets what it requests, of the
@@ -123,14 +126,13 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         options = fit_arguments(classifier, type(self).__name__, None if sample_weight is None else weight, metadata)
         options = at_rows(options, rows, len(codes))
 
-        shared = self.get_params(deep=False)
-        del shared["classifier"], shared["generative_size"]
-        self.features_ = FreeEnergyFeatures(**shared).set_output(transform="default")
+        self.features_ = features_with(self.get_params(deep=False)).set_output(transform="default")
         self.features_._fit(X, self.classes_[codes], sample_weight, generative)
         self.models_, self.n_iter_ = self.features_.models_, self.features_.n_iter_
         record_table(self, X)
 
         features, energies = self.features_._describe(X if len(rows) == len(codes) else take_samples(X, rows))
+        # The default classifier also takes the free energies, and samples that the models have not seen.
         self._stacked = self.per_class and isinstance(classifier, StackedRidgeClassifier)
         if self._stacked and self.generative_size is None:
             held_out = hold_out(self.features_, X, codes, weight, random.permutation(rows)[:JUDGED])
@@ -163,7 +165,7 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
         """This estimator's own requests for metadata, and its classifier's."""
         return router_to(self._new_classifier(), type(self).__name__).add_self_request(self)
 
-    def _new_classifier(self) -> Any:
+    def _new_classifier(self) -> BaseEstimator:
         if self.classifier is None:
             return StackedRidgeClassifier(random_state=self.random_state)
         return clone(self.classifier)
@@ -171,7 +173,8 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
     def _apply(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self, "classifier_")
         features, energies = self.features_._describe(X)
-        return getattr(self.classifier_, method)(features, **({"energies": energies} if self._stacked else {}))
+        apply = getattr(self.classifier_, method)
+        return apply(features, energies=energies) if self._stacked else apply(features)
 
     def _split(
         self, codes: np.ndarray, weight: np.ndarray, random: np.random.Generator
@@ -187,5 +190,6 @@ class FreeEnergyClassifier(ClassifierMixin, ModelEstimator):
             members = random.permutation(np.flatnonzero((codes == code) & (weight > 0)))
             if len(members) < 2:
                 raise DataError(f"Class {label!r} has 1 sample, too few to split; leave generative_size as None.")
-            generative[members[: np.clip(round(size * len(members)), 1, len(members) - 1)]] = True
+            count = np.clip(round(size * len(members)), 1, len(members) - 1)
+            generative[members[:count]] = True
         return generative, np.flatnonzero(~generative & (weight > 0))

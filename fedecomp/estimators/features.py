@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from fedecomp.api import Fitted, decompose_all
+from fedecomp.api.results import Granularity, Keep
 from fedecomp.estimators.base import ModelEstimator
 from fedecomp.estimators.labels import refuse_quantities
 from fedecomp.estimators.ridge import signed_power
 from fedecomp.estimators.stacking import Energies
 from fedecomp.estimators.tables import check_input_features
+from fedecomp.terms import Column
 
 SHARE_ONE_MODEL = "For a regression, pass per_class=False, which fits one model on all samples."
 
@@ -28,15 +31,22 @@ def sample_lengths(fit: Fitted, X: Any) -> np.ndarray:
     return np.where(lengths > 0, lengths, 1.0)
 
 
+class Description(NamedTuple):
+    """Samples' features, (samples, models × columns), and their free energies."""
+
+    features: np.ndarray
+    energies: Energies
+
+
 class ModelFeatures(TransformerMixin, ModelEstimator):
     """A transformer whose output is the `columns_` of each of `models_`, side by side."""
 
     normalize: bool
     power: float
     l2: bool
-    columns_: Sequence[Any]
+    columns_: Sequence[Column]
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: Iterable[str] | None = None) -> np.ndarray:
         """One name per feature: the column's, after its model's class if there is a model per class.
 
         `input_features` is only checked against the training table.
@@ -95,15 +105,15 @@ class FreeEnergyFeatures(ModelFeatures):
     columns_ : the columns of one model. The features are these, model after model.
     """
 
-    granularity: Any = "state"
-    keep: Any = ()
+    granularity: Granularity = "state"
+    keep: Keep = ()
     per_class: bool = True
     normalize: bool = True
     _: KW_ONLY
     power: float = 1.0
     l2: bool = False
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the models."""
         if self.per_class:
             refuse_quantities(y, SHARE_ONE_MODEL)
@@ -111,19 +121,27 @@ class FreeEnergyFeatures(ModelFeatures):
 
     def transform(self, X: Any) -> np.ndarray:
         """The features: (samples, models × columns)."""
-        return self._describe(X)[0]
+        return self._describe(X).features
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, among: np.ndarray | None = None) -> Self:
+    def _fit(
+        self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None, among: np.ndarray | None = None
+    ) -> Self:
         self._check_options()
         self._fit_models(X, y, sample_weight, self.per_class, among)
         self.columns_ = self.models_[0].columns(self.granularity, self.keep)
         return self
 
-    def _describe(self, X: Any, fits: list[Fitted] | None = None) -> tuple[np.ndarray, Energies]:
+    def _describe(self, X: Any, fits: list[Fitted] | None = None) -> Description:
         """The features and the free energies, under `fits` or else `models_`."""
         with self._reading(X) as X:
             terms = decompose_all(fits or self.models_, X, self.granularity, self.keep)
             lengths = sample_lengths(self.models_[0], X)
         free_energy = np.column_stack([part.values.sum(axis=1, dtype=float) for part in terms])
         values = np.hstack([part.values for part in terms])
-        return self._compress(self._per_length(values, lengths)), Energies(free_energy, lengths)
+        return Description(self._compress(self._per_length(values, lengths)), Energies(free_energy, lengths))
+
+
+def features_with(arguments: Mapping[str, Any]) -> FreeEnergyFeatures:
+    """An unfitted `FreeEnergyFeatures`, with those of these arguments that are its parameters."""
+    names = [field.name for field in fields(FreeEnergyFeatures)]
+    return FreeEnergyFeatures(**{name: arguments[name] for name in names if name in arguments})

@@ -23,16 +23,26 @@ def hold_out(features: FreeEnergyFeatures, X: Any, codes: np.ndarray, weight: np
     """
     classes = len(features.models_)
     count = min(math.ceil(FOLDS * len(rows) / np.count_nonzero(weight)), len(rows))
-    rows = rows[np.argsort(codes[rows], kind="stable")]
-    folds = [np.sort(rows[fold::count]) for fold in range(count)]
+    by_class = rows[np.argsort(codes[rows], kind="stable")]
+    folds = [np.sort(by_class[fold::count]) for fold in range(count)]
+
     members = [np.flatnonzero((codes == code) & (weight > 0)) for code in range(classes)]
-    # A class that lies wholly in a fold has nothing else to be fitted on.
-    groups = [rest if len(rest := np.setdiff1d(own, fold)) else own for fold in folds for own in members]
+    groups = [_without(own, fold) for fold in folds for own in members]
     starts = [fit.params for fit in features.models_] * count
     refits = features._fit_groups(X, groups, weight, init=starts, n_init=1, max_iter=REFIT_STEPS, tol=0)
-    values, energies = zip(
-        *(features._describe(take_samples(X, fold), refits[k * classes :][:classes]) for k, fold in enumerate(folds)),
-        strict=True,
+
+    parts = [
+        features._describe(take_samples(X, fold), refits[number * classes : (number + 1) * classes])
+        for number, fold in enumerate(folds)
+    ]
+    energies = Energies(
+        np.concatenate([part.energies.free_energy for part in parts]),
+        np.concatenate([part.energies.lengths for part in parts]),
     )
-    joined = Energies(*map(np.concatenate, zip(*energies, strict=True)))
-    return HeldOut(np.concatenate(folds), np.concatenate(values), joined)
+    return HeldOut(np.concatenate(folds), np.concatenate([part.features for part in parts]), energies)
+
+
+def _without(members: np.ndarray, fold: np.ndarray) -> np.ndarray:
+    """A class that lies wholly in the fold has nothing else to be fitted on, so it keeps its members."""
+    rest = np.setdiff1d(members, fold)
+    return rest if len(rest) else members

@@ -7,6 +7,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import log_softmax, softmax
 from sklearn.base import ClassifierMixin
 from sklearn.utils import check_array, column_or_1d
@@ -21,39 +22,35 @@ RARE = 2  # A value with at most this many samples is rare.
 RARE_SHARE = 0.2  # Classes are not rare more often than this.
 
 
-def check_weights(sample_weight: Any, samples: int) -> np.ndarray:
+def check_weights(sample_weight: ArrayLike | None, samples: int) -> np.ndarray:
     """One non-negative weight per sample; ones by default."""
     weight = checked_weights(sample_weight, samples)
-    if weight is None:
-        return np.ones(samples)
-    if not weight.any():
-        raise DataError("Every sample_weight is zero; at least one weight must be positive.")
-    return weight
+    return np.ones(samples) if weight is None else weight
 
 
-def check_labels(y: Any, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def check_labels(y: ArrayLike | None, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and each sample's index among them."""
     if y is None:
         raise DataError(
             "Fitting per class requires y to be passed, but the target y is None. Give each sample's class."
         )
-    y = column_or_1d(y, warn=True)
-    if len(y) != len(weight):
-        raise DataError(f"X has {len(weight)} samples but y has {len(y)} labels; give one label per sample.")
-    if y.dtype == object:
-        strings = np.array([isinstance(label, str) for label in y])
+    labels = column_or_1d(y, warn=True)
+    if len(labels) != len(weight):
+        raise DataError(f"X has {len(weight)} samples but y has {len(labels)} labels; give one label per sample.")
+    if labels.dtype == object:
+        strings = np.array([isinstance(label, str) for label in labels])
         if strings.any() and not strings.all():
             sample = np.argmin(strings)
-            raise DataError(f"y mixes strings with {y[sample]!r} (sample {sample}); give every sample a class.")
-    check_classification_targets(check_array(y, ensure_2d=False, dtype=None, input_name="y"))
-    classes, codes = np.unique(y, return_inverse=True)
+            raise DataError(f"y mixes strings with {labels[sample]!r} (sample {sample}); give every sample a class.")
+    check_classification_targets(check_array(labels, ensure_2d=False, dtype=None, input_name="y"))
+    classes, codes = np.unique(labels, return_inverse=True)
     empty = classes[np.bincount(codes, weight) == 0].tolist()
     if empty:
         raise DataError(f"Every sample of class {empty[0]!r} has weight 0; drop those samples or give them weight.")
     return classes, codes
 
 
-def class_prior(codes: np.ndarray, weight: np.ndarray, priors: Any = None) -> np.ndarray:
+def class_prior(codes: np.ndarray, weight: np.ndarray, priors: ArrayLike | None = None) -> np.ndarray:
     """The classes' probabilities, (classes,): their shares of the weight, unless `priors` is "equal" or lists them."""
     shares = np.bincount(codes, weight) / weight.sum()
     if priors is None:
@@ -61,12 +58,8 @@ def class_prior(codes: np.ndarray, weight: np.ndarray, priors: Any = None) -> np
     if isinstance(priors, str) and priors == "equal":
         return np.full(len(shares), 1 / len(shares))
     given = np.array(priors)
-    if (
-        given.dtype.kind not in "iuf"
-        or given.shape != shares.shape
-        or given.min() < 0
-        or not np.isclose(given.sum(), 1)
-    ):
+    has_one_number_each = given.dtype.kind in "iuf" and given.shape == shares.shape
+    if not has_one_number_each or given.min() < 0 or not np.isclose(given.sum(), 1):
         raise ValueError(
             f'priors must be None, "equal", or {len(shares)} probabilities that sum to 1, one for each class in '
             f"sorted order; got {priors!r}."
@@ -74,7 +67,7 @@ def class_prior(codes: np.ndarray, weight: np.ndarray, priors: Any = None) -> np
     return given.astype(float)
 
 
-def refuse_quantities(y: Any, remedy: str) -> None:
+def refuse_quantities(y: ArrayLike | None, remedy: str) -> None:
     """Raise if `y` looks like the target of a regression, which a transformer in a pipeline is handed as well.
 
     Text and categorical series are classes. Whole numbers are, unless `_is_quantity`.
@@ -85,7 +78,8 @@ def refuse_quantities(y: Any, remedy: str) -> None:
     values = np.asarray(y)
     if values.dtype.kind not in "iuf" or not values.ndim or not np.isfinite(values).all():
         return
-    if (kind := type_of_target(values, input_name="y")) not in ("binary", "multiclass"):
+    kind = type_of_target(values, input_name="y")
+    if kind not in ("binary", "multiclass"):
         raise DataError(f"Unknown label type: {kind}. A model for each class needs one label per sample. {remedy}")
     distinct, counts = np.unique(values, return_counts=True)
     if _is_quantity(distinct, counts):
@@ -115,7 +109,10 @@ def _is_quantity(distinct: np.ndarray, counts: np.ndarray) -> bool:
 
 
 class LogitClassifier(ClassifierMixin):
-    """scikit-learn's four ways to predict, from a method `logits`: log probabilities up to a constant per sample."""
+    """scikit-learn's four ways to predict, from a method `logits`: log probabilities up to a constant per sample.
+
+    Each passes its `context` on to `logits`, whose own keyword arguments those are.
+    """
 
     classes_: np.ndarray
     logits: Callable[..., np.ndarray]

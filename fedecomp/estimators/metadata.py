@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from sklearn import get_config
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest, MetadataRouter, MethodMapping, get_routing_for_object
 from sklearn.utils.validation import has_fit_parameter
@@ -15,7 +16,7 @@ from sklearn.utils.validation import has_fit_parameter
 from fedecomp.data import count_samples, take_samples
 
 
-def router_to(classifier: Any, owner: str) -> MetadataRouter:
+def router_to(classifier: BaseEstimator, owner: str) -> MetadataRouter:
     """The routing from the `fit` of the class named `owner` to that of `classifier`."""
     requests = get_routing_for_object(classifier)
     if _is_silent_on_weights(classifier):
@@ -26,7 +27,7 @@ def router_to(classifier: Any, owner: str) -> MetadataRouter:
 
 
 def fit_arguments(
-    classifier: Any, owner: str, weight: np.ndarray | None, metadata: Mapping[str, Any]
+    classifier: BaseEstimator, owner: str, weight: np.ndarray | None, metadata: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The keyword arguments by which `classifier.fit` gets the weights, and what it requests of `metadata`."""
     if get_config()["enable_metadata_routing"]:
@@ -58,13 +59,13 @@ def at_rows(arguments: Mapping[str, Any], rows: np.ndarray, samples: int) -> dic
     return taken
 
 
-def _is_silent_on_weights(classifier: Any) -> bool:
+def _is_silent_on_weights(classifier: BaseEstimator) -> bool:
     """Whether the classifier routes nothing itself, and has been told neither to request weights nor to refuse them."""
     requests = get_routing_for_object(classifier)
     return isinstance(requests, MetadataRequest) and requests.fit.requests.get("sample_weight") is None
 
 
-def _weight_keyword(classifier: Any) -> str:
+def _weight_keyword(classifier: BaseEstimator) -> str:
     """The keyword by which `classifier.fit` takes weights without metadata routing.
 
     A pipeline passes them to its last step. A wrapper that takes any keyword, such as a search, passes them to its

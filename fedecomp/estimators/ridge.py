@@ -140,12 +140,17 @@ def fit_ridge(problem: Problem, kernel: Kernel, penalty: float = 0.1) -> Trial:
 
 def _descend(solve: Callable[[float], Trial], start: float) -> Trial:
     """Walk the penalty down, or else up, for as long as a step lowers the error by a thousandth."""
-    at = cache(lambda step: solve(start * PENALTY_STEP**step))
+    low, high = PENALTY_RANGE
+
+    @cache
+    def trial_at(step: int) -> Trial:
+        return solve(start * PENALTY_STEP**step)
+
+    def improves(step: int, on: int) -> bool:
+        return low <= start * PENALTY_STEP**step <= high and trial_at(step).error < 0.999 * trial_at(on).error
+
     best = 0
     for direction in (-1, 1):
-        while (
-            PENALTY_RANGE[0] <= start * PENALTY_STEP ** (best + direction) <= PENALTY_RANGE[1]
-            and at(best + direction).error < 0.999 * at(best).error
-        ):
+        while improves(best + direction, on=best):
             best += direction
-    return at(best)
+    return trial_at(best)

@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
 from fedecomp.api import free_energy_all, scores_all
+from fedecomp.api.results import Keep
 from fedecomp.data import count_samples
 from fedecomp.errors import DataError
 from fedecomp.estimators.features import SHARE_ONE_MODEL, ModelFeatures, sample_lengths
 from fedecomp.estimators.labels import check_labels, check_weights, class_prior, refuse_quantities
 from fedecomp.estimators.tables import as_data
+from fedecomp.terms import Column
 
 
 @dataclass(eq=False, repr=False)
 class ScoreFeatures(ModelFeatures):
     """Gradients of -F, normalised as the improved Fisher vector is: whitened, then a signed power, then L2."""
 
-    keep: Any = ()
+    keep: Keep = ()
     _: KW_ONLY
     normalize: bool = True
     whiten: bool = True
     power: float = 0.5
     l2: bool = True
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> Self:
         """Fit the models, and estimate the diagonal of the Fisher information from the same samples."""
         self._fit(X, y, sample_weight)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+    def fit_transform(self, X: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None) -> np.ndarray:
         """`fit`, then `transform`, computing the scores once."""
         return self._finish(self._fit(X, y, sample_weight))
 
@@ -41,7 +45,8 @@ class ScoreFeatures(ModelFeatures):
         with self._reading(X) as X:
             return self._finish(self._scores(X)[0])
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> np.ndarray:
+    def _fit(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None) -> np.ndarray:
+        """Fit, and return the training samples' scores before whitening."""
         self._check_options()
         X = as_data(X)
         self._learn(X, y, sample_weight)
@@ -54,18 +59,21 @@ class ScoreFeatures(ModelFeatures):
         self.limit_ = np.sqrt(weight.sum() / min(weight[weight > 0].min(), 1.0))
         return values
 
-    def _learn(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _learn(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None) -> None:
+        """Set `models_`."""
         raise NotImplementedError
 
     def _arrange(self, X: Any, scores: list[np.ndarray]) -> list[np.ndarray]:
+        """The groups of columns that stand side by side, from each model's scores."""
         return scores
 
-    def _scores(self, X: Any) -> tuple[np.ndarray, Any]:
+    def _scores(self, X: Any) -> tuple[np.ndarray, list[Column]]:
         scores = scores_all(self.models_, X, self.keep)
         values = np.hstack(self._arrange(X, [part.values for part in scores]))
         return self._per_length(values, sample_lengths(self.models_[0], X)), scores[0].columns
 
     def _finish(self, values: np.ndarray) -> np.ndarray:
+        """Whiten, in place, and compress."""
         if self.whiten:
             values /= np.sqrt(np.where(self.information_ > 0, self.information_, np.inf))
             np.clip(values, -self.limit_, self.limit_, out=values)
@@ -92,7 +100,7 @@ class FisherFeatures(ScoreFeatures):
 
     per_class: bool = False
 
-    def _learn(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _learn(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None) -> None:
         if self.per_class:
             refuse_quantities(y, SHARE_ONE_MODEL)
         self._fit_models(X, y, sample_weight, self.per_class)
@@ -107,13 +115,13 @@ class TOPFeatures(ScoreFeatures):
     with respect to its own class's parameters. The parameters are those of `FisherFeatures`, without `per_class`.
     """
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+    def get_feature_names_out(self, input_features: Iterable[str] | None = None) -> np.ndarray:
         """The log odds' names, then the scores'."""
         scores = super().get_feature_names_out(input_features)
         labels = self.classes_[1:] if len(self.classes_) == 2 else self.classes_
         return np.array([*(f"{label}: log odds" for label in labels), *scores], dtype=object)
 
-    def _learn(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _learn(self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None) -> None:
         refuse_quantities(y, "For a regression, use FisherFeatures with per_class=False.")
         self._fit_models(X, y, sample_weight, per_class=True)
         if len(self.classes_) < 2:
@@ -125,4 +133,6 @@ class TOPFeatures(ScoreFeatures):
         joint = np.log(self.class_prior_) - free_energy_all(self.models_, X)
         rest = np.column_stack([logsumexp(np.delete(joint, own, axis=1), axis=1) for own in range(len(scores))])
         odds = (joint - rest).astype(scores[0].dtype)
-        return [odds[:, 1:], -scores[0], scores[1]] if len(scores) == 2 else [odds, *scores]
+        if len(scores) == 2:
+            return [odds[:, 1:], -scores[0], scores[1]]
+        return [odds, *scores]

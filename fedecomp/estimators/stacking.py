@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from sklearn.base import BaseEstimator
@@ -14,8 +15,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fedecomp.estimators.labels import LogitClassifier, check_labels, check_weights, class_prior
 from fedecomp.estimators.ridge import Kernel, Problem, Scaling, Trial, fit_ridge
-from fedecomp.learning.options import generator
+from fedecomp.learning.options import Seed, generator
 
+# A kernel to try: (power, standardize, gamma).
 Candidate = tuple[float, bool, float | None]
 
 KERNELS = (
@@ -52,6 +54,13 @@ class HeldOut(NamedTuple):
     energies: Energies
 
 
+class _Stack(NamedTuple):
+    """The weights of the votes and then of the ridges, and their penalised log loss."""
+
+    weights: np.ndarray
+    loss: float
+
+
 class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
     """A softmax over a weighted sum of linear and RBF kernel ridges, with nothing to tune.
 
@@ -73,12 +82,16 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
     loss_ : the penalised log loss of the stack of all votes and ridges, summed over the judged samples, in nats.
     """
 
-    def __init__(self, kernels: Sequence[Candidate] = KERNELS, landmarks: int = 3000, random_state: Any = None) -> None:
+    def __init__(
+        self, kernels: Sequence[Candidate] = KERNELS, landmarks: int = 3000, random_state: Seed = None
+    ) -> None:
         self.kernels = kernels
         self.landmarks = landmarks
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, held_out: HeldOut | None = None) -> Self:
+    def fit(
+        self, X: Any, y: ArrayLike | None, sample_weight: ArrayLike | None = None, *, held_out: HeldOut | None = None
+    ) -> Self:
         """Fit on features `X` (samples, columns). With `held_out`, predictions need the samples' `energies`."""
         if not isinstance(self.landmarks, int | np.integer) or self.landmarks < 1:
             raise ValueError(f"landmarks must be a positive integer; got {self.landmarks!r}.")
@@ -94,12 +107,9 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         truth, weight = codes[problem.rows], problem.weight[problem.rows]
 
         trials = _fit_ridges(problem, self.kernels, votes, truth)
-        weights, self.loss_ = _stack(votes, trials, truth, weight)
-        if held_out is not None:
-            # Simpler rules first: the generative votes alone, then with the class prior.
-            rules = [_stack(simple, [], truth, weight) for simple in ([0 * votes[0], *votes[1:]], votes)]
-            rules.append((weights, self.loss_))
-            weights = rules[np.argmin([rule[1] for rule in rules] + EVIDENCE * np.array([0, 0.5, 1]))][0]
+        full = _stack(votes, trials, truth, weight)
+        self.loss_ = full.loss
+        weights = full.weights if held_out is None else _simplest_adequate(full, votes, truth, weight).weights
         used = np.flatnonzero(weights[len(votes) :])
         self.ridges_ = [trials[index].ridge for index in used]
         self.weights_ = np.concatenate([weights[: len(votes)], weights[len(votes) + used]])
@@ -115,7 +125,9 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         return np.tensordot(self.weights_, votes, 1)
 
     def _votes(self, samples: int, energies: Energies | None) -> list[np.ndarray]:
-        return [np.tile(self.log_prior_, (samples, 1)), *(energies.votes() if energies else [])]
+        """Each (samples, classes): the log class prior, then the votes of the free energies if there are any."""
+        log_prior = np.tile(self.log_prior_, (samples, 1))
+        return [log_prior] if energies is None else [log_prior, *energies.votes()]
 
     def _pose(
         self, X: np.ndarray, codes: np.ndarray, weight: np.ndarray, held_out: HeldOut | None
@@ -132,6 +144,15 @@ class StackedRidgeClassifier(LogitClassifier, BaseEstimator):
         return problem, held_out.energies.take(chosen)
 
 
+def _simplest_adequate(full: _Stack, votes: list[np.ndarray], truth: np.ndarray, weight: np.ndarray) -> _Stack:
+    """The generative votes alone, those with the class prior, or the `full` stack: each must earn what it adds."""
+    log_prior, *generative = votes
+    alone = _stack([np.zeros_like(log_prior), *generative], [], truth, weight)
+    with_prior = _stack(votes, [], truth, weight)
+    costs = [alone.loss, with_prior.loss + EVIDENCE / 2, full.loss + EVIDENCE]
+    return [alone, with_prior, full][np.argmin(costs)]
+
+
 def _fit_ridges(
     problem: Problem, candidates: Sequence[Candidate], votes: list[np.ndarray], truth: np.ndarray
 ) -> list[Trial]:
@@ -142,18 +163,18 @@ def _fit_ridges(
         return [fit_ridge(problem, kernel) for kernel in kernels]
 
     rows = problem.rows[:SCREENED]
-    X, probes = problem.X[rows], None if problem.probes is None else problem.probes[:SCREENED]
+    X = problem.X[rows]
+    probes = None if problem.probes is None else problem.probes[:SCREENED]
     few = Problem(X, problem.targets[rows], problem.weight[rows], X, np.arange(len(rows)), probes)
     trials = [fit_ridge(few, kernel) for kernel in kernels]
-    weights, _ = _stack([vote[:SCREENED] for vote in votes], trials, truth[:SCREENED], few.weight)
+    weights = _stack([vote[:SCREENED] for vote in votes], trials, truth[:SCREENED], few.weight).weights
     share = weights[len(votes) :] * [trial.predictions.std() for trial in trials]
     ranked = np.lexsort(([trial.error for trial in trials], -share))
-    return [fit_ridge(problem, trials[index].ridge.kernel, trials[index].ridge.penalty) for index in ranked[:FINALISTS]]
+    finalists = [trials[index].ridge for index in ranked[:FINALISTS]]
+    return [fit_ridge(problem, ridge.kernel, ridge.penalty) for ridge in finalists]
 
 
-def _stack(
-    votes: list[np.ndarray], trials: list[Trial], truth: np.ndarray, weight: np.ndarray
-) -> tuple[np.ndarray, float]:
+def _stack(votes: list[np.ndarray], trials: list[Trial], truth: np.ndarray, weight: np.ndarray) -> _Stack:
     """Non-negative weights that minimise the log loss of softmax(Σ weight · scores), and that loss.
 
     An L1 penalty, ten times heavier on the ridges, shrinks toward the generative rule (Eq. 8's w_G) and keeps the
@@ -175,4 +196,4 @@ def _stack(
     least = np.zeros(len(scores))
     least[1 : len(votes)] = 1e-6  # Where nothing predicts the held-out labels, the lowest free energy still wins.
     best = minimize(objective, least, jac=True, method="L-BFGS-B", bounds=[(low, None) for low in least])
-    return best.x / spread, float(best.fun)
+    return _Stack(best.x / spread, float(best.fun))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_array
 
 from fedecomp.data.tables import as_column, as_table
@@ -24,18 +25,19 @@ def as_data(X: Any) -> Any:
     return X
 
 
-def record_table(estimator: Any, X: Any) -> None:
+def record_table(estimator: BaseEstimator, X: Any) -> None:
     """Set `n_features_in_` and `feature_names_in_`, which only a table has."""
     vars(estimator).pop("n_features_in_", None)
     vars(estimator).pop("feature_names_in_", None)
-    if len(shape := _shape(X)) == 2:
+    shape = _shape(X)
+    if len(shape) == 2:
         estimator.n_features_in_ = shape[1]
     table = as_table(X)
     if table is not None and table.keys and all(isinstance(key, str) for key in table.keys):
         estimator.feature_names_in_ = np.array(table.names, dtype=object)
 
 
-def check_input_features(estimator: Any, input_features: Any) -> None:
+def check_input_features(estimator: BaseEstimator, input_features: Iterable[str] | None) -> None:
     """Raise unless `input_features` is None or could name the columns of the training table."""
     if input_features is None:
         return
@@ -50,7 +52,8 @@ def check_input_features(estimator: Any, input_features: Any) -> None:
 
 def _shape(X: Any) -> list[int]:
     """The shape of an array, a data frame, or a table written as a list of rows. Otherwise empty."""
-    if (table := as_table(X)) is not None:
+    table = as_table(X)
+    if table is not None:
         return [len(table.frame), len(table.names)]
     if not isinstance(X, list | tuple):
         return list(getattr(X, "shape", ()))
@@ -63,7 +66,7 @@ def _shape(X: Any) -> list[int]:
 
 
 @contextmanager
-def shape_hints(estimator: Any, X: Any) -> Iterator[None]:
+def shape_hints(estimator: BaseEstimator, X: Any) -> Iterator[None]:
     """If the model refuses `X`, add how its shape differs from the training table's.
 
     The shape cannot be checked beforehand: a table's width may be a length, which is free to differ.

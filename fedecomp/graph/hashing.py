@@ -33,7 +33,7 @@ class Hasher:
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
-    def _write(self, *parts: Any) -> None:
+    def _write(self, *parts: object) -> None:
         self._hash.update(repr(parts).encode())
 
     def add(self, value: Any, order: int = 0) -> None:
@@ -46,9 +46,11 @@ class Hasher:
                 self.add(item, order)
         elif isinstance(value, Mapping):
             self.add(list(value.items()), order)
-        elif isinstance(value, core.ClosedJaxpr | core.Jaxpr):
-            self.add(list(getattr(value, "consts", ())), order)
-            self._add_jaxpr(getattr(value, "jaxpr", value), order)
+        elif isinstance(value, core.ClosedJaxpr):
+            self.add(list(value.consts), order)
+            self._add_jaxpr(value.jaxpr, order)
+        elif isinstance(value, core.Jaxpr):
+            self._add_jaxpr(value, order)
         elif hasattr(value, "__array__") and hasattr(value, "dtype") and not isinstance(value, type):
             self._add_array(value)
         elif isinstance(value, FunctionType):
@@ -78,10 +80,10 @@ class Hasher:
         self._write(id(function.__code__), id(function.__globals__))
         self._write([repr(value) if isinstance(value, _PLAIN) else id(value) for value in held])
 
-    def _add_jaxpr(self, jaxpr: Any, order: int) -> None:
-        numbers: dict[Any, int] = {}
+    def _add_jaxpr(self, jaxpr: core.Jaxpr, order: int) -> None:
+        numbers: dict[core.Var, int] = {}
 
-        def add_variables(variables: Sequence[Any]) -> None:
+        def add_variables(variables: Sequence[core.Var | core.Literal]) -> None:
             self._write(len(variables))
             for var in variables:
                 if isinstance(var, core.Literal):
@@ -96,7 +98,7 @@ class Hasher:
             self.add_operation(eqn.primitive, eqn.params, order)
         add_variables(jaxpr.outvars)
 
-    def add_operation(self, primitive: Any, params: Mapping[str, Any], order: int = 0) -> None:
+    def add_operation(self, primitive: core.Primitive, params: Mapping[str, Any], order: int = 0) -> None:
         self._write(primitive.name)
         if primitive.name not in _RULES:
             self.add(params, order)
@@ -113,13 +115,13 @@ class Hasher:
             self.add(pullback, order + 1)
 
 
-def _trace_pullback(primitive: Any, params: Mapping[str, Any]) -> Any:
+def _trace_pullback(primitive: core.Primitive, params: Mapping[str, Any]) -> core.ClosedJaxpr:
     """The jaxpr of a custom call's vector-Jacobian product."""
     avals = params["call_jaxpr"].in_avals
     real = [i for i, aval in enumerate(avals) if i >= params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)]
 
-    def pullback(*arguments: Any) -> Any:
-        def call(changed: Mapping[int, Any]) -> list[Any]:
+    def pullback(*arguments: jax.Array) -> object:
+        def call(changed: Mapping[int, jax.Array]) -> list[jax.Array]:
             operands = [changed.get(i, x) for i, x in enumerate(arguments)]
             results = primitive.bind(*operands, **primitive.get_bind_params(params))
             return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]

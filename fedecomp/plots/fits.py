@@ -2,27 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedecomp.api import Fitted
 from fedecomp.errors import DeclarationError, LimitError
-from fedecomp.plots.canvas import grid, open_frame, place, single, term_name
+from fedecomp.plots.canvas import figure_of, grid, open_frame, place, single, term_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.image import AxesImage
 
     from fedecomp.terms import Terms
 
+# One grey or colour picture for each sample.
+Pictures = np.ndarray | Sequence[np.ndarray]
+
 MOST_PANELS = 400
 MOST_BARS = 40
+GREY = "0.6"
 KIND_COLOURS = {"entropy": "C1", "cross_entropy": "C0"}
 
 
-def history(fits: Fitted | Sequence[Fitted], labels: Any = None, *, ax: Axes | None = None) -> Figure:
+def history(
+    fits: Fitted | Sequence[Fitted], labels: Iterable[object] | None = None, *, ax: Axes | None = None
+) -> Figure:
     """The training objective at each step of one fit or of several, such as an estimator's `models_`."""
     axes = single(ax)
     for fit, label in _labelled(fits, labels):
@@ -32,27 +39,36 @@ def history(fits: Fitted | Sequence[Fitted], labels: Any = None, *, ax: Axes | N
     open_frame(axes)
     if labels is not None:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    return axes.figure
+    return figure_of(axes)
 
 
 def terms(terms: Terms, sample: int = 0, *, ax: Axes | None = None) -> Figure:
     """One sample's terms as bars. Of more than 40, the largest are shown, and one bar for the sum of the rest."""
     values = terms.values[sample]
     shown = np.sort(np.argsort(-np.abs(values), kind="stable")[:MOST_BARS])
-    bars = [(str(terms.columns[i]), values[i], KIND_COLOURS.get(getattr(terms.columns[i], "kind", ""))) for i in shown]
+    names = [str(terms.columns[i]) for i in shown]
+    lengths = [values[i] for i in shown]
+    # The columns that `Terms.group` gives have no kind.
+    colours = [KIND_COLOURS.get(getattr(terms.columns[i], "kind", ""), GREY) for i in shown]
     if len(shown) < len(values):
-        bars.append((f"{len(values) - len(shown)} others", np.delete(values, shown).sum(), None))
-    names, lengths, colours = zip(*bars, strict=True)
-    axes = single(ax, (7, 1.2 + 0.22 * len(bars)))
-    axes.barh(range(len(bars)), lengths, color=[colour or "0.6" for colour in colours], tick_label=names)
+        names.append(f"{len(values) - len(shown)} others")
+        lengths.append(np.delete(values, shown).sum())
+        colours.append(GREY)
+    axes = single(ax, (7, 1.2 + 0.22 * len(names)))
+    axes.barh(range(len(names)), lengths, color=colours, tick_label=names)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set(xlabel="nats", title=f"sample {sample}: sum {values.sum():.5g}", ylim=(len(bars) - 0.4, -0.6))
+    axes.set(xlabel="nats", title=f"sample {sample}: sum {values.sum():.5g}", ylim=(len(names) - 0.4, -0.6))
     open_frame(axes)
-    return axes.figure
+    return figure_of(axes)
 
 
 def parts(
-    fits: Fitted | Sequence[Fitted], name: str, labels: Any = None, *, axis: int = -1, shape: Any = None
+    fits: Fitted | Sequence[Fitted],
+    name: str,
+    labels: Iterable[object] | None = None,
+    *,
+    axis: int = -1,
+    shape: Sequence[int] | None = None,
 ) -> Figure:
     """A parameter as images (Fig. 2A): one row per fit, and one column per index of `axis`.
 
@@ -64,7 +80,7 @@ def parts(
     return _mosaic(rows, [label for _, label in labelled], titles, name)
 
 
-def posterior(fitted: Fitted, X: Any, name: str, *, images: Any = None) -> Figure:
+def posterior(fitted: Fitted, X: Any, name: str, *, images: Pictures | None = None) -> Figure:
     """Each sample's posterior of a latent as images (Fig. 2A): one row per sample, and one column per state.
 
     `images`, one grey or colour picture per sample, are shown at the left. Under a single plate, such as time, a
@@ -123,7 +139,7 @@ def _dense(cells: Mapping[tuple[int, ...], float]) -> np.ndarray:
     return image
 
 
-def _labelled(fits: Fitted | Sequence[Fitted], labels: Any) -> list[tuple[Fitted, str]]:
+def _labelled(fits: Fitted | Sequence[Fitted], labels: Iterable[object] | None) -> list[tuple[Fitted, str]]:
     listed = [fits] if isinstance(fits, Fitted) else list(fits)
     names = [""] * len(listed) if labels is None else [str(label) for label in labels]
     if len(names) != len(listed):
@@ -137,7 +153,7 @@ def _pick(values: Mapping[str, Any], name: str, role: str) -> Any:
     return values[name]
 
 
-def _images(values: np.ndarray, name: str, axis: int, shape: Any) -> np.ndarray:
+def _images(values: np.ndarray, name: str, axis: int, shape: Sequence[int] | None) -> np.ndarray:
     """An array as (panels, height, width)."""
     if shape is not None:
         return np.moveaxis(values, axis, 0).reshape(values.shape[axis], *shape)
@@ -146,7 +162,9 @@ def _images(values: np.ndarray, name: str, axis: int, shape: Any) -> np.ndarray:
     return np.moveaxis(values, axis, 0) if values.ndim == 3 else np.atleast_2d(values)[None]
 
 
-def _panels(rows: int, columns: int, extra: tuple[float, float], panel: tuple[float, float] = (1.3, 1.3)) -> Any:
+def _panels(
+    rows: int, columns: int, extra: tuple[float, float], panel: tuple[float, float] = (1.3, 1.3)
+) -> tuple[Figure, np.ndarray]:
     """A grid of hidden axes, with `extra` inches for labels and colour bars."""
     if rows * columns > MOST_PANELS:
         raise LimitError(f"{rows} by {columns} images are too many to draw; ask for at most {MOST_PANELS}.")
@@ -160,7 +178,7 @@ def _scale(images: Sequence[np.ndarray]) -> dict[str, float]:
     return {"vmin": min(np.nanmin(image) for image in images), "vmax": max(np.nanmax(image) for image in images)}
 
 
-def _show(ax: Any, image: np.ndarray, **options: Any) -> Any:
+def _show(ax: Axes, image: np.ndarray, **options: Any) -> AxesImage:
     ax.set_axis_on()
     ax.set(xticks=[], yticks=[])
     return ax.imshow(image, interpolation="nearest", aspect="auto" if _is_wide(image) else "equal", **options)
@@ -170,9 +188,11 @@ def _is_wide(image: np.ndarray) -> bool:
     return image.shape[1] > 4 * image.shape[0]
 
 
-def _mosaic(rows: list[np.ndarray], labels: list[str], titles: list[str], unit: str, pictures: Any = None) -> Figure:
+def _mosaic(
+    rows: list[np.ndarray], labels: list[str], titles: list[str], unit: str, pictures: Pictures | None = None
+) -> Figure:
     """Rows of images on one grey scale, each after its picture if there are any."""
-    offset = int(pictures is not None)
+    offset = 0 if pictures is None else 1
     panel = (6 / len(titles) ** 0.5, 0.9) if _is_wide(rows[0][0]) else (1.0, 1.0)
     figure, axes = _panels(len(rows), offset + len(titles), (1.3, 0.4), panel)
     scale = _scale(rows)

@@ -11,14 +11,17 @@ import numpy as np
 
 from fedecomp.api import Model
 from fedecomp.graph.references import current, is_lagged
-from fedecomp.plots.canvas import single
+from fedecomp.plan.explain import Node
+from fedecomp.plots.canvas import figure_of, single
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
 STEP = np.array([1.25, 1.2])  # Inches between nodes.
 RADIUS = 0.33
+CLEAR = 1.2  # An arc that is this many node sizes from every other node is clear of them.
 MARGIN = 0.24  # Between a plate and the one around it.
 
 
@@ -46,18 +49,18 @@ def graph(model: Model, X: Any, *, ax: Axes | None = None) -> Figure:
         axes.legend(title="blocks of Q", loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     for plates, (corner, opposite) in frames.items():
         _draw_plate(axes, plates[-1], corner, opposite)
-    nodes = {name: _draw_node(axes, variables[name], at, colours.get(name)) for name, at in positions.items()}
+    patches = {name: _draw_node(axes, variables[name], at, colours.get(name)) for name, at in positions.items()}
     for name, variable in variables.items():
         for parent in variable.parents:
-            _draw_edge(axes, parent, name, positions, nodes)
-    return axes.figure
+            _draw_edge(axes, parent, name, positions, patches)
+    return figure_of(axes)
 
 
 def _wrapped(names: Sequence[str]) -> str:
     return ",\n".join(", ".join(names[start : start + 3]) for start in range(0, len(names), 3))
 
 
-def _depths(variables: Mapping[str, Any]) -> dict[str, int]:
+def _depths(variables: Mapping[str, Node]) -> dict[str, int]:
     """Each variable's row: below its parents, or for one without parents, just above its highest child."""
     parents = {name: [p for p in variable.parents if not is_lagged(p)] for name, variable in variables.items()}
     depths: dict[str, int] = {}
@@ -68,7 +71,7 @@ def _depths(variables: Mapping[str, Any]) -> dict[str, int]:
     return depths
 
 
-def _positions(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _positions(variables: Mapping[str, Node]) -> dict[str, np.ndarray]:
     """Each set of plates gets a band of columns, nested ones side by side, so a frame holds only its own variables."""
     depths = _depths(variables)
     cells: dict[tuple[str, ...], dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -84,7 +87,9 @@ def _positions(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
     top = min((depths[name] for name in variables if variables[name].plates), default=0)
 
     def pull(name: str) -> float:
-        return float(np.mean([x[other] for other in neighbours[name] - {name} or {name}]))
+        """The mean position of a variable's neighbours, or its own if it has none."""
+        others = neighbours[name] - {name}
+        return float(np.mean([x[other] for other in others])) if others else x[name]
 
     for _ in range(8):  # Order each row by where its neighbours stand, which undoes most crossings.
         left = 0.0
@@ -100,7 +105,9 @@ def _positions(variables: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {name: np.array([x[name], -STEP[1] * depths[name]]) for name in variables}
 
 
-def _frames(variables: Mapping[str, Any], positions: Mapping[str, np.ndarray]) -> dict[tuple[str, ...], Any]:
+def _frames(
+    variables: Mapping[str, Node], positions: Mapping[str, np.ndarray]
+) -> dict[tuple[str, ...], tuple[np.ndarray, np.ndarray]]:
     """The lower left and upper right corners of each plate, keyed by it and the plates around it."""
     nests = {name: tuple(variable.plates) for name, variable in variables.items()}
     frames = {}
@@ -108,18 +115,21 @@ def _frames(variables: Mapping[str, Any], positions: Mapping[str, np.ndarray]) -
         inside = [name for name, nest in nests.items() if nest[: len(plates)] == plates]
         pads = np.array([[RADIUS + MARGIN * (len(nests[name]) - len(plates) + 1)] for name in inside])
         points = np.array([positions[name] for name in inside])
-        frames[plates] = (points - pads).min(axis=0) - [0, 0.1], (points + pads).max(axis=0) + np.array([0.2, 0])
+        lower_left = (points - pads).min(axis=0) - np.array([0, 0.1])
+        upper_right = (points + pads).max(axis=0) + np.array([0.2, 0])
+        frames[plates] = lower_left, upper_right
     return frames
 
 
-def _draw_plate(axes: Any, name: str, corner: np.ndarray, opposite: np.ndarray) -> None:
+def _draw_plate(axes: Axes, name: str, corner: np.ndarray, opposite: np.ndarray) -> None:
     from matplotlib.patches import Rectangle
 
-    axes.add_patch(Rectangle(tuple(corner), *(opposite - corner), fill=False, edgecolor="0.45"))
+    width, height = opposite - corner
+    axes.add_patch(Rectangle(tuple(corner), width, height, fill=False, edgecolor="0.45"))
     axes.text(opposite[0] - 0.05, corner[1] + 0.04, name, ha="right", va="bottom", fontsize="small", color="0.3")
 
 
-def _draw_node(axes: Any, variable: Any, at: np.ndarray, colour: str | None) -> Any:
+def _draw_node(axes: Axes, variable: Node, at: np.ndarray, colour: str | None) -> Patch:
     from matplotlib.colors import to_rgb
     from matplotlib.patches import Ellipse, Rectangle
 
@@ -130,7 +140,7 @@ def _draw_node(axes: Any, variable: Any, at: np.ndarray, colour: str | None) -> 
         style |= {"edgecolor": colour, "linewidth": 2}
     if variable.role in ("param", "given"):
         node = axes.add_patch(Rectangle((at[0] - 0.48, at[1] - 0.17), 0.96, 0.34, **style))
-        axes.text(*at, variable.name, ha="center", va="center", fontsize=_fitting(variable.name, 9), zorder=4)
+        axes.text(at[0], at[1], variable.name, ha="center", va="center", fontsize=_fitting(variable.name, 9), zorder=4)
         return node
     node = axes.add_patch(Ellipse(tuple(at), 3 * RADIUS, 2 * RADIUS, **style))
     axes.text(
@@ -147,7 +157,7 @@ def _fitting(text: str, largest: float) -> float:
 
 
 def _draw_edge(
-    axes: Any, parent: str, child: str, positions: Mapping[str, np.ndarray], nodes: Mapping[str, Any]
+    axes: Axes, parent: str, child: str, positions: Mapping[str, np.ndarray], patches: Mapping[str, Patch]
 ) -> None:
     from matplotlib.patches import FancyArrowPatch
 
@@ -161,13 +171,14 @@ def _draw_edge(
         others = [at for name, at in positions.items() if name not in (source, child)]
         bends = (0.25, -0.25, 0.45, -0.45) if is_lagged(parent) else (0, 0.15, -0.15, 0.3, -0.3, 0.5, -0.5)
         bend = max(bends, key=lambda bend: _clearance(start, end, bend, others))
-        style |= {"patchA": nodes[source], "patchB": nodes[child]}
+        style |= {"patchA": patches[source], "patchB": patches[child]}
     axes.add_patch(FancyArrowPatch(tuple(start), tuple(end), connectionstyle=f"arc3,rad={bend}", **style))
 
 
 def _clearance(start: np.ndarray, end: np.ndarray, bend: float, others: list[np.ndarray]) -> float:
-    """How far matplotlib's arc of this bend stays from the other nodes, in units of their size, up to enough."""
+    """How far matplotlib's arc of this bend stays from the other nodes, in units of their size, up to `CLEAR`."""
     t = np.linspace(0, 1, 25)[:, None]
     control = (start + end) / 2 + bend * (end - start)[::-1] * [1, -1]
     curve = (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
-    return min([1.2, *(float(np.hypot(*((curve - at) / [0.5, RADIUS]).T).min()) for at in others)])
+    distances = [np.linalg.norm((curve - at) / [0.5, RADIUS], axis=1).min() for at in others]
+    return float(min([CLEAR, *distances]))

@@ -8,8 +8,9 @@ Release 0.1.0 wrote format version 1, and 0.2.0 version 2. Their pickles also na
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -142,8 +143,8 @@ def verified_beliefs(
     the smoothing, the sweeps and on which parameters are fixed.
     """
     corpus, values = trainer.corpus, run.params.values
-    held = all(np.allclose(values[name], given[name], rtol=1e-12, atol=0) for name in trainer.options.fixed)
-    if not held or not np.isclose(run.extent[0], corpus.extent[0], rtol=1e-9, atol=0):
+    kept_fixed = all(np.allclose(values[name], given[name], rtol=1e-12, atol=0) for name in trainer.options.fixed)
+    if not kept_fixed or not np.isclose(run.extent[0], corpus.extent[0], rtol=1e-9, atol=0):
         return None
     tolerance = _OBJECTIVE_TOLERANCE[corpus.network.dtype.itemsize] * max(abs(run.history[-1]), *corpus.extent)
     buckets = [[bucket.samples for bucket in part.buckets if len(bucket.samples)] for part in corpus.parts()]
@@ -157,8 +158,19 @@ def verified_beliefs(
     return None
 
 
+class _StoredRows(NamedTuple):
+    """The samples of one stack of version 1, and each of their Q's tensors as (samples, *plates, *rest)."""
+
+    samples: np.ndarray
+    arrays: list[np.ndarray]
+
+
 def _moved(arrays: Sequence[np.ndarray], start: Carried, parts: Sequence[Sequence[np.ndarray]]) -> Carried | None:
-    """Version 1 stored Q's tensors stack by stack, and not which samples each stack held. `parts` gives the buckets."""
+    """The stored Q in the layout of `start`, or None if it does not fit. `parts` holds each part's buckets of samples.
+
+    Version 1 stored Q's tensors stack by stack, and not which samples each stack held. That depended on the number of
+    workers, so the one is sought that gives as many stacks.
+    """
     like = start[0][0].tensors
     if not like or not arrays or len(arrays) % len(like):
         return None
@@ -166,19 +178,23 @@ def _moved(arrays: Sequence[np.ndarray], start: Carried, parts: Sequence[Sequenc
     if any(_own_shape(tensor) != _own_shape(other) for tensor, other in zip(tensors, itertools.cycle(like))):
         return None
     stacks = [tensors[i : i + len(like)] for i in range(0, len(tensors), len(like))]
-    for workers in range(1, len(stacks) + 1):
-        dealt = list(_dealt(stacks, parts, workers))
-        if len(dealt) == len(stacks):
-            stored: list[list[Any]] = [[] for _ in parts]
-            for (part, samples), stack in zip(dealt, stacks, strict=True):
-                if len(samples) > _chunks_and_size(stack)[0] * _chunks_and_size(stack)[1]:
-                    return None
-                stored[part].append((samples, [unstacked(tensor, len(samples)).data for tensor in stack]))
-            return [[_filled(stack, old) for stack in new] for new, old in zip(start, stored, strict=True)]
-    return None
+    deals = (list(_dealt(stacks, parts, workers)) for workers in range(1, len(stacks) + 1))
+    deal = next((deal for deal in deals if len(deal) == len(stacks)), None)
+    if deal is None:
+        return None
+
+    stored: list[list[_StoredRows]] = [[] for _ in parts]
+    for (part, samples), stack in zip(deal, stacks, strict=True):
+        chunks, size = _chunks_and_size(stack)
+        if len(samples) > chunks * size:
+            return None
+        rows = [np.asarray(unstacked(tensor, len(samples)).data) for tensor in stack]
+        stored[part].append(_StoredRows(samples, rows))
+    return [[_filled(stack, old) for stack in new] for new, old in zip(start, stored, strict=True)]
 
 
 def _own_shape(stacked: Tensor) -> list[int] | None:
+    """The lengths of a stacked tensor's axes other than chunks and plates; None if it has other axes than it names."""
     if stacked.data.ndim != len(stacked.dims) + 1:
         return None
     return [size for dim, size in zip(stacked.dims, stacked.data.shape[1:], strict=True) if not is_plate(dim)]
@@ -197,13 +213,14 @@ def _dealt(
     for part, buckets in enumerate(parts):
         for samples in buckets:
             depth, size = _chunks_and_size(stacks[min(done, len(stacks) - 1)])
-            chunks = -(-len(samples) // size)
-            count = min(chunks, workers * -(-chunks // (workers * depth)))
-            yield from ((part, share) for share in np.split(samples, np.arange(1, count) * chunks // count * size))
+            chunks = math.ceil(len(samples) / size)
+            count = min(chunks, workers * math.ceil(chunks / (workers * depth)))
+            for share in np.split(samples, np.arange(1, count) * chunks // count * size):
+                yield part, share
             done += count
 
 
-def _filled(stack: StackedQ, stored: Sequence[tuple[np.ndarray, Sequence[np.ndarray]]]) -> StackedQ:
+def _filled(stack: StackedQ, stored: Sequence[_StoredRows]) -> StackedQ:
     """The stack with the stored rows of its samples, whose plates may have been padded to other lengths."""
     rows = [np.array(tensor.data) for tensor in stack.rows()]
     for samples, old_rows in stored:
