@@ -1,79 +1,112 @@
-"""The density of a Gaussian whose mean is a sum of selections."""
+"""The density of a Gaussian whose mean is a sum of selections, as in a factorial HMM.
+
+    mean = offset + W_1[z_1] + ... + W_n[z_n] = offset + W e,
+
+where e holds the one-hot vectors of all n latents end to end. So it is a regression on e, and needs no table over the
+latents' joint states. They are independent under Q, so with m = E[e],
+
+    E[e e'] = m m' between two latents, and diag(m) within one.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from fedecomp.density.expectations import COLUMN
-from fedecomp.density.monomials import Atom, Density, collect, constant
-from fedecomp.density.quadratic import Quadratic
+from fedecomp.density.monomials import Atom, Density, Monomial, collect, constant
+from fedecomp.density.quadratic import COLUMN, MeanFunction, Part, Quadratic, Values
 from fedecomp.density.scope import Scope
 from fedecomp.graph import Factor
 from fedecomp.plan import Plan
-from fedecomp.tensors import Tensor, add, contract, materialised
+from fedecomp.tensors import Array, Tensor, add, contract, materialised, sizes_of
+from fedecomp.tensors.linear import MATRIX
 
 
 def additive_density(plan: Plan, factor: Factor, names: Sequence[str]) -> Density:
-    """A mean that is a sum of selections: a regression on the latents' indicators, which are independent under Q."""
-    quadratic, graph = Quadratic(plan, factor), plan.graph
-    owner = np.repeat(np.arange(len(names)), [graph[name].states for name in names])
-
-    # Row u of `choices` puts one latent in one state, and all the others in their first.
-    choices = np.concatenate([np.outer(range(graph[n].states), np.eye(len(names))[i]) for i, n in enumerate(names)])
-
-    def rows(mean: Any, origins: dict[str, Any]) -> Any:
-        chosen = dict(zip(names, choices.T.astype(np.int32), strict=True))
-        return jax.vmap(mean, out_axes=-1)(chosen) - mean(origins)[..., None]
-
-    def table(scope: Scope, name: str) -> Tensor:
-        whole, start = slope(scope), int(np.argmax(owner == names.index(name)))
-        return whole.map(lambda x: lax.slice_in_dim(x, start, start + graph[name].states, axis=whole.dims.index("%0")))
-
-    def side_by_side(tensors: Sequence[Tensor]) -> Tensor:
-        sizes = {dim: size for tensor in tensors for dim, size in tensor.sizes.items() if dim != "%0"}
-        return Tensor(jnp.concatenate([t.expand({"%0": t.sizes["%0"]} | sizes).data for t in tensors]), ("%0", *sizes))
-
-    def indicator(scope: Scope, name: str) -> Tensor:
-        return scope.joint([name]).rename({name: "%0"})
-
-    slope = quadratic.of_mean(names, rows, ("%0",))
-    means = Atom(
-        lambda scope: side_by_side([indicator(scope, name) for name in names]), frozenset(names), True, ("%0",)
+    """`names` are the selecting latents."""
+    additive = _Additive(plan, factor, names)
+    quadratic, means = additive.quadratic, (additive.offset.atom, additive.slope)
+    terms = collect(factor, quadratic.exponent(additive.precision, additive.second_moment()) + quadratic.normaliser())
+    return Density(
+        factor,
+        terms,
+        learning=terms,
+        means=means,
+        summands={name: functools.partial(additive.potential, name) for name in names},
+        prepared=(*means, *additive.precision.atoms),
     )
-    value, offset = quadratic.value(), quadratic.offset(names)
-    *products, (_, own) = quadratic.square([value, offset, (-1, (slope, means))])
-    products.append((1, (*own, constant(owner[:, None] != owner, ("%0", "%1")))))
-    products.append((1, (slope, slope.rename(dict.fromkeys(quadratic.event, COLUMN)), means)))
-    precision, logs = quadratic.of_spread()
-    terms = collect(factor, quadratic.packed(precision, products) + logs)
 
-    def potential(scope: Scope, name: str) -> Tensor:
-        """-|rest - table[state]|^2 / 2, up to a constant.
 
-        Running sums from both ends are shared between the latents.
+class _Additive:
+    """W is the `slope`. It and e run along `%0`, and `owners` gives the number of the latent of each position there."""
+
+    def __init__(self, plan: Plan, factor: Factor, names: Sequence[str]) -> None:
+        self.factor, self.names, self.quadratic = factor, names, Quadratic(plan, factor)
+        self.states = [plan.graph[name].states for name in names]
+        self.owners = np.repeat(np.arange(len(names)), self.states)
+        self.value, self.offset = self.quadratic.value(), self.quadratic.offset(names)
+        self.slope = self.quadratic.of_mean(names, self._columns, ("%0",))
+        self.precision = self.quadratic.precision()
+
+    def _columns(self, mean: MeanFunction, origins: Values) -> Array:
+        """W: what the mean gains when one latent takes one state, while all others stay in their first."""
+        state = np.concatenate([np.arange(count, dtype=np.int32) for count in self.states])
+        choices = {name: np.where(self.owners == i, state, 0) for i, name in enumerate(self.names)}
+        return jax.vmap(mean, out_axes=-1)(choices) - mean(origins)[..., None]
+
+    def _table(self, scope: Scope, name: str) -> Tensor:
+        """One latent's columns of W."""
+        i = self.names.index(name)
+        return self.slope(scope).between("%0", sum(self.states[:i]), sum(self.states[: i + 1]))
+
+    def _probabilities(self, scope: Scope) -> Tensor:
+        """m."""
+        marginals = [_marginal(scope, name) for name in self.names]
+        sizes = {dim: size for dim, size in sizes_of(marginals).items() if dim != "%0"}
+        arrays = [marginal.expand({"%0": marginal.sizes["%0"]} | sizes).data for marginal in marginals]
+        return Tensor(jnp.concatenate(arrays), ("%0", *sizes))
+
+    def second_moment(self) -> list[Monomial]:
+        """E[r r']. The square's last product is W m m' W', which holds only between different latents."""
+        probabilities = Atom(self._probabilities, frozenset(self.names), local=True, axes=("%0",))
+        *products, last = self.quadratic.square([self.value, self.offset, Part(-1, self.slope, probabilities)])
+        different = constant(self.owners[:, None] != self.owners, MATRIX)
+        between = Monomial(1, (*last.atoms, different))
+        transposed_slope = self.slope.rename(dict.fromkeys(self.quadratic.event, COLUMN))
+        within = Monomial(1, (self.slope, transposed_slope, probabilities))
+        return [*products, between, within]
+
+    def _plus_expected(self, scope: Scope, total: Tensor, name: str) -> Tensor:
+        """total + E[W_name[z_name]]."""
+        keep = {*self.factor.variable.dims, *scope.sizes}
+        expected = contract([self._table(scope, name), _marginal(scope, name)], keep)
+        return add([total, expected]).map(materialised)
+
+    def potential(self, name: str, scope: Scope) -> Tensor:
+        """One latent's log potential: for its column w of each state, -w' L excess - w' L w / 2, up to a constant.
+
+        excess = E[mean without this latent] - value. It is summed from both ends towards the latent, so that all
+        latents share their running sums.
         """
+        position = self.names.index(name)
+        before = add([self.offset.atom(scope), self.value.atom(scope).scale(-1)])
+        for other in self.names[:position]:
+            before = self._plus_expected(scope, before, other)
+        after = Tensor(np.zeros((), scope.dtype))
+        for other in reversed(self.names[position + 1 :]):
+            after = self._plus_expected(scope, after, other)
 
-        def explained(total: Tensor, other: str) -> Tensor:
-            part = contract([table(scope, other), indicator(scope, other)], {*factor.variable.dims, *scope.sizes})
-            return add([total, part]).map(materialised)
-
-        before, after = add([offset[1][0](scope), value[1][0](scope).scale(-1)]), Tensor(np.zeros((), scope.dtype))
-        for other in names[: names.index(name)]:
-            before = explained(before, other)
-        for other in reversed(names[names.index(name) + 1 :]):
-            after = explained(after, other)
-        row = table(scope, name).rename({"%0": name})
-        common = [row.rename(quadratic.second), *(a(scope) for a in precision), *scope.masks(factor)]
+        column = self._table(scope, name).rename({"%0": name})
+        precision = [source(scope) for source in self.precision.atoms]
+        left = [column.rename(self.quadratic.transposed_axes), *precision, *scope.masks(self.factor)]
         keep = {name, *scope.sizes}
-        return add(
-            [contract([*common, add([before, after])], keep).scale(-1), contract([*common, row], keep).scale(-0.5)]
-        )
+        linear = contract([*left, add([before, after])], keep).scale(-1)
+        return add([linear, contract([*left, column], keep).scale(-0.5)])
 
-    summands = {name: (lambda scope, name=name: potential(scope, name)) for name in names}
-    return Density(factor, terms, terms, (offset[1][0], slope), summands, (offset[1][0], slope, *precision))
+
+def _marginal(scope: Scope, name: str) -> Tensor:
+    return scope.joint([name]).rename({name: "%0"})

@@ -1,13 +1,12 @@
 """When the expanded squares of Gaussian densities lose their digits, and the network that takes over then.
 
 Expanding (value - mean)^2 makes a density a few matrix products, but its rounding error is the machine's epsilon
-times the largest product. Every pass bounds those. A chunk that exceeds the limit is done again in residual form.
+times the largest product. Every pass bounds those. A batch that exceeds the limit is done again in residual form.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,11 +16,16 @@ from fedecomp.density.network import Network
 from fedecomp.density.residuals import ResidualDensity, residual_density
 from fedecomp.density.scope import Scope
 from fedecomp.graph import Factor, current
-from fedecomp.tensors import Tensor, contract, is_axis, is_plate, lift, sizes_of
+from fedecomp.tensors import Array, Tensor, contract, is_axis, is_plate, lift, sizes_of
 from fedecomp.tensors.linear import MATRIX, diagonal
 
 # By itemsize, the largest product in nats. It bounds each draw's error by about 4e-9 nats, or in float32 by 1e-3.
 _LARGEST = {8: 2e7, 4: 1e4}
+
+
+def _may_cancel(factor: Factor) -> bool:
+    """A shared parameter's prior does not: its mean is subtracted before it is squared."""
+    return factor.gaussian and not factor.variable.shared
 
 
 class ResidualNetwork(Network):
@@ -35,23 +39,26 @@ class ResidualNetwork(Network):
         self.expanded = expanded
         super().__init__(expanded.plan, expanded.missing, expanded.dtype)
         self.terms, self.counted = expanded.terms, expanded.counted
-        self.nonseparable = [
-            density
-            for factor, density in self.densities.items()
-            if density in expanded.nonseparable
-            or (isinstance(density, ResidualDensity) and self._reads_shared(factor.parents))
-        ]
+        self.nonseparable = [density for density in self.densities.values() if self._needs_data(density)]
+
+    def _needs_data(self, density: Density) -> bool:
+        if isinstance(density, ResidualDensity):
+            return self._any_shared(density.factor.parents)
+        return density in self.expanded.nonseparable
 
     def density(self, factor: Factor, additive: bool = False) -> Density:
         density = self.expanded.densities[factor]
         if density.summands and not additive:
             density = self.expanded.density(factor)
-        return residual_density(self.plan, density) if factor.gaussian and not factor.variable.shared else density
+        return residual_density(self.plan, density) if _may_cancel(factor) else density
 
 
 def in_residual_form(network: Network) -> Network:
     """The twin, which lives as long as the network does."""
-    return vars(network).get("twin") or vars(network).setdefault("twin", ResidualNetwork(network))
+    attributes = vars(network)
+    if "twin" not in attributes:
+        attributes.setdefault("twin", ResidualNetwork(network))  # Threads that come together all get the first.
+    return attributes["twin"]
 
 
 def _peak(scope: Scope, tensor: Tensor) -> Tensor:
@@ -64,23 +71,25 @@ def _peak(scope: Scope, tensor: Tensor) -> Tensor:
 
 
 def _reads_data(factor: Factor, atom: Atom) -> bool:
-    """Whether it holds the observed value. What a vector's pattern of gaps gives has no event axis, or two."""
+    """Whether the atom is the observed value. One that only reads its pattern of gaps has no event axis, or two."""
     event_axes = set(atom.axes).difference(factor.batch_dims)
     return factor.variable.is_data and atom.inputs == {factor.variable.name} and len(event_axes) == factor.event_dims
 
 
 def _needs_bound(term: Term) -> bool:
-    """An observed value cancels only against a mean of its own size, and a cross product is at most the two squares.
+    """Only the squares of the mean's parts do.
 
+    An observed value cancels only against a mean of its own size, and a cross product is at most the two squares.
     Covariances are bounded by a sweep's `inflations`.
     """
-    if any(_reads_data(term.factor, atom) or len(atom.slots) == 2 for atom in term.atoms):
+    if any(_reads_data(term.factor, atom) or atom.is_covariance for atom in term.atoms):
         return False
-    latents = [name for atom in term.atoms for name, _ in atom.slots]
-    return not latents or latents == latents[:1] * 2
+    latents = [slot.name for atom in term.atoms for slot in atom.slots]
+    is_square = len(latents) == 2 and latents[0] == latents[1]
+    return is_square or not latents
 
 
-def _bound(scope: Scope, term: Term) -> Any:
+def _bound(scope: Scope, term: Term) -> Array:
     """At least the term's magnitude in any one draw and state."""
     factor, atoms = term.factor, [atom(scope) for atom in term.atoms]
     if factor.step == "first":
@@ -90,7 +99,7 @@ def _bound(scope: Scope, term: Term) -> Any:
     return contract(tensors, keep).data
 
 
-def _collinearity(scope: Scope, factor: Factor) -> list[Any]:
+def _collinearity(scope: Scope, factor: Factor) -> list[Array]:
     """For a given Cholesky factor, each entry's variance over its variance given those before it.
 
     The precision matrix loses that many digits, which the factor itself has not lost.
@@ -102,11 +111,11 @@ def _collinearity(scope: Scope, factor: Factor) -> list[Any]:
     return [_peak(scope, lift(jnp.divide, squares.sum(["%1"]), diagonal(squares))).data]
 
 
-def cancels(network: Network, scope: Scope, inflations: Iterable[Tensor]) -> Any:
+def cancels(network: Network, scope: Scope, inflations: Iterable[Tensor]) -> Array:
     """After a sweep with these `inflations`: whether the batch has to be done again in residual form."""
     if isinstance(network, ResidualNetwork):
-        return np.False_
-    densities = [d for factor, d in network.densities.items() if factor.gaussian and not factor.variable.shared]
+        return np.array(False)
+    densities = [density for factor, density in network.densities.items() if _may_cancel(factor)]
     sizes = [_bound(scope, term) for density in densities for term in density.terms if _needs_bound(term)]
     sizes += [_peak(scope, inflation).data for inflation in inflations]
     sizes += [size for density in densities for size in _collinearity(scope, density.factor)]

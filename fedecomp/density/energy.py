@@ -1,37 +1,33 @@
-"""One contraction, with different parts left out: energies, potentials and sufficient statistics."""
+"""One contraction, with different parts left out.
+
+    E[term] = the sum of (table * local atoms * weights * Q's marginal of the states)
+
+is an energy. Without the table it is a sufficient statistic. Without the marginal of one block's states it is a
+potential, which that block is updated from.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 
-import jax
 import numpy as np
 
 from fedecomp.density.monomials import Density, Term
 from fedecomp.density.scope import Scope
+from fedecomp.density.state import Potential
 from fedecomp.graph import Factor, Variable, is_lagged
 from fedecomp.plan import settle_lag
-from fedecomp.tensors import (
-    SAMPLE,
-    Index,
-    Ones,
-    Operand,
-    Tensor,
-    add,
-    gather,
-    is_state,
-    multiply,
-    plate_dims,
-    safe_log,
-)
+from fedecomp.tensors import SAMPLE, Index, Ones, Operand, Tensor, add, gather, is_state, multiply, plate_dims
 
 
 def batch_ones(factor: Factor) -> list[Operand]:
+    """They make a term count once for each independent draw, even if it is the same for all."""
     return [Ones(dim, size) for dim, size in factor.batch_dims.items()]
 
 
 def operands(scope: Scope, term: Term) -> list[Tensor]:
+    """The term's table and its local atoms."""
     return [term.table(scope).astype(scope.dtype), *(atom(scope) for atom in term.atoms)]
 
 
@@ -44,7 +40,13 @@ def expected_log_density(
     free: Collection[str] = (),
     extra: Sequence[Operand] = (),
 ) -> Tensor:
-    """E[sum of terms], summed over all plates but those `inside`, and averaged over all states but the `free`."""
+    """E[the sum of the terms], along the dimensions `keep`.
+
+    Args:
+        inside: Plates whose weights are left out. All others are summed with their weights.
+        free: States whose marginal is left out. All others are averaged under Q.
+        extra: More operands of each product.
+    """
     results = [Tensor(np.zeros((), scope.dtype))]
     for term in terms:
         factor = term.factor
@@ -56,7 +58,7 @@ def expected_log_density(
 def statistic(
     scope: Scope, term: Term, table: Tensor, keep: Sequence[str] = (), extra: Sequence[Operand] = ()
 ) -> Tensor:
-    """The gradient of the chunk's weighted E[term] with respect to its table; or each sample's, if `keep` says so."""
+    """The gradient of the batch's weighted E[term] in its table. With the samples in `keep`, each one's, unweighted."""
     factor = term.factor
     dims = [dim for dim in plate_dims(factor.variable.plates) if dim != SAMPLE or SAMPLE not in keep]
     tensors = [*(atom(scope) for atom in term.atoms), *scope.masks(factor), *scope.weights(dims), *batch_ones(factor)]
@@ -64,108 +66,105 @@ def statistic(
     return result.expand({dim: result.sizes[dim] for dim in keep if dim in result.dims} | table.sizes)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Potential:
-    """A function of some states, for each element of `plates`. At least one of its two forms is known.
-
-    Attributes:
-        scaled: exp(log), where that is at hand and at most about 1.
-        pair: It joins two steps of a chain, and its value at the first step is to be ignored.
-    """
-
-    log: Tensor | None
-    plates: tuple[str, ...] = field(metadata={"static": True})
-    scaled: Tensor | None = None
-    pair: bool = field(default=False, metadata={"static": True})
-
-    def as_log(self) -> Tensor:
-        if self.log is not None:
-            return self.log
-        assert self.scaled is not None
-        return self.scaled.map(safe_log)
-
-    @property
-    def states(self) -> set[str]:
-        known = self.log or self.scaled
-        assert known is not None
-        return set(filter(is_state, known.dims))
-
-
 def plates_of(scope: Scope, states: Iterable[str]) -> tuple[str, ...]:
+    """The plates of the innermost of these variables."""
     return max((scope.graph[name].plates for name in states), key=len, default=())
 
 
 def to_previous_step(scope: Scope, tensor: Tensor, variable: Variable) -> Tensor:
-    """Hand what each step says about the step before it to that step."""
+    """result[t - 1] = tensor[t], for the steps t that are not padding."""
     return scope.relation(variable).send(multiply([tensor, *scope.valid(variable.time)]))
 
 
 def without_lag(scope: Scope, log: Tensor, factor: Factor | None = None) -> list[Tensor]:
-    """A log potential whose states are all from the step before, as one on that step and what the first step adds.
+    """A log potential f_t(z_t-1), as summands over present states. Any other potential is left as it is.
 
-    The first has no step before it, so there all states give the same. Any other potential is left as it is.
+    One summand is f_t+1(z_t). The other is f_0, unless the `factor` does not hold at the first step. That step has
+    none before it, so all states give the same there.
     """
-    moved = settle_lag(scope.graph, list(filter(is_state, log.dims)))
-    if not moved:
+    present_names = settle_lag(scope.graph, list(filter(is_state, log.dims)))
+    if not present_names:
         return [log]
-    variable = scope.graph[next(iter(moved))]
-    earlier = to_previous_step(scope, multiply([log, *scope.step_mask(variable, "rest")]), variable).rename(moved)
-    for name in moved:
-        log = log.at(name, 0)
+    variable = scope.graph[next(iter(present_names))]
+    after_first = multiply([log, *scope.step_mask(variable, "rest")])
+    moved_back = to_previous_step(scope, after_first, variable).rename(present_names)
     if factor and factor.step == "rest" and factor.variable.time == variable.time:
-        return [earlier]
-    return [earlier, multiply([log, *scope.step_mask(variable, "first")])]
+        return [moved_back]
+    for name in present_names:
+        log = log.at(name, 0)
+    return [moved_back, multiply([log, *scope.step_mask(variable, "first")])]
 
 
 def potentials(
-    scope: Scope, density: Density, free: Collection[str], temporal: Collection[str], constants: bool
+    scope: Scope, density: Density, free: Collection[str], chained: Collection[str], with_constants: bool
 ) -> list[Potential]:
     """The density as a function of the `free` states, averaged over all else.
 
     Args:
-        temporal: The free states of a chain. A potential over these alone is not spread along the chain.
-        constants: Include the terms that depend on none of the free states.
+        chained: Those free states that are summed out as a chain.
+        with_constants: Include the terms that depend on none of the free states.
     """
-    factor, found = density.factor, []
-    for name in set(density.summands or ()).intersection(free):
-        plates = scope.graph[name].plates
-        parts = [density.summands[name](scope), *scope.outside(factor.variable.plates, plates)]  # type: ignore[index]
-        return [Potential(scope.expect(parts, (name, *plate_dims(plates)), free), plates)]
+    for name in density.summands:
+        if name in free:  # The latents of a sum of selections are in different blocks, so no other is.
+            return [_of_summand(scope, density, name, free)]
+    found = []
     for term in density.terms:
-        tensors = operands(scope, term)
-        states = {dim for tensor in tensors for dim in tensor.dims if dim in free}
-        if not states and not constants:
-            continue
-        plates, moved = plates_of(scope, states), settle_lag(scope.graph, states)
-        pair = not moved and any(map(is_lagged, states))
-        pair = pair and all(name in temporal for name in states if scope.graph[name].plates == plates)
-        masks = scope.known_mask(factor) if pair else scope.masks(factor)
-        weights = [*masks, *scope.outside(factor.variable.plates, plates), *batch_ones(factor)]
-        log = scope.expect([*tensors, *weights], (*states, *plate_dims(plates)), free)
-        scaled = None if weights or moved else _looked_up(scope, term, free)
-        found += [Potential(part, plates, scaled, pair) for part in without_lag(scope, log, factor)]
+        found += _of_term(scope, term, free, chained, with_constants)
     return _merged(found)
+
+
+def _of_summand(scope: Scope, density: Density, name: str, free: Collection[str]) -> Potential:
+    plates = scope.graph[name].plates
+    log = density.summands[name](scope)
+    weights = scope.outside(density.factor.variable.plates, plates)
+    return Potential(scope.expect([log, *weights], (name, *plate_dims(plates)), free), plates)
+
+
+def _of_term(
+    scope: Scope, term: Term, free: Collection[str], chained: Collection[str], with_constants: bool
+) -> list[Potential]:
+    factor, tensors = term.factor, operands(scope, term)
+    states = {dim for tensor in tensors for dim in tensor.dims if dim in free}
+    if not states and not with_constants:
+        return []
+    plates = plates_of(scope, states)
+    is_all_past = bool(settle_lag(scope.graph, states))
+    joins_steps = any(map(is_lagged, states)) and not is_all_past
+    is_pair = joins_steps and all(name in chained for name in states if scope.graph[name].plates == plates)
+
+    # A chain ignores a transition at its first step. Without a mask for that, one matrix can serve all steps.
+    masks = scope.known_mask(factor) if is_pair else scope.masks(factor)
+    weights = [*masks, *scope.outside(factor.variable.plates, plates), *batch_ones(factor)]
+    log = scope.expect([*tensors, *weights], (*states, *plate_dims(plates)), free)
+    scaled = None if weights or is_all_past else _looked_up(scope, term, free)
+    return [Potential(summand, plates, scaled, is_pair) for summand in without_lag(scope, log, factor)]
 
 
 def _merged(found: Sequence[Potential]) -> list[Potential]:
     """Add up the potentials that have the same dimensions."""
-    groups: dict[object, list[Potential]] = {}
+    groups: dict[Hashable, list[Potential]] = {}
     for potential in found:
-        assert potential.log is not None
-        groups.setdefault((frozenset(potential.log.dims), potential.plates, potential.pair), []).append(potential)
-    return [
-        group[0] if len(group) == 1 else replace(group[0], log=add(p.log for p in group if p.log), scaled=None)
-        for group in groups.values()
-    ]
+        groups.setdefault((frozenset(potential.as_log().dims), potential.plates, potential.pair), []).append(potential)
+    merged = []
+    for group in groups.values():
+        if len(group) == 1:
+            merged.append(group[0])
+        else:
+            merged.append(replace(group[0], log=add(potential.as_log() for potential in group), scaled=None))
+    return merged
 
 
 def _looked_up(scope: Scope, term: Term, free: Collection[str]) -> Tensor | None:
-    """The probabilities of observed categories, read from a table whose exponential was taken beforehand."""
-    probabilities = scope.constants.get((term, "exp"))
+    """exp(term) without an exponential for each element, if its table has one and all other states are observed."""
+    probabilities = scope.constants.probabilities.get(term)
     if probabilities is None:
         return None
-    others = scope.marginal(dim for dim in probabilities.dims if is_state(dim) and dim not in free)
-    codes = {o.dim: o.codes for o in others if isinstance(o, Index) and isinstance(o.codes, Tensor)}
-    plates = {o.dim: o.codes for o in others if isinstance(o, Index) and isinstance(o.codes, str)}
-    return gather(probabilities, codes).rename(plates) if len(codes) + len(plates) == len(others) else None
+    codes, plates = {}, {}
+    for marginal in scope.marginal(dim for dim in probabilities.dims if is_state(dim) and dim not in free):
+        if not isinstance(marginal, Index):
+            return None
+        if isinstance(marginal.codes, Tensor):
+            codes[marginal.dim] = marginal.codes
+        else:
+            plates[marginal.dim] = marginal.codes
+    return gather(probabilities, codes).rename(plates)

@@ -1,48 +1,60 @@
-"""The expectation of a statistic of a link, and with it the density of every factor that is not Gaussian."""
+"""The expectation under Q of a statistic of a link.
+
+A family's log density is a polynomial in statistics of its arguments, such as x log(rate) - rate. Each argument is a
+link. Where that reads conjugate variables, the planner has proved it to be
+
+    link = multiplier * the product over those variables u of selection(u) ** exponent,
+
+where a selection only moves elements about, as u[z] does. The variables are independent under Q, so the expectation
+of a power of the link is a product of selected moments, and that of its logarithm is a sum.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density import links
-from fedecomp.density.monomials import Atom, Density, Monomial, atom, collect, constant, times
+from fedecomp.density.monomials import Atom, Monomial, atom
 from fedecomp.density.scope import Scope
-from fedecomp.families import LOG, VALUE, Statistic
+from fedecomp.families import Statistic
 from fedecomp.graph import Factor, Link, form_of, selection
-from fedecomp.plan import Plan, products_of, statistic_through
-from fedecomp.tensors import LOG_ZERO, Tensor, canonical, is_axis, is_plate, lift
+from fedecomp.plan import Plan, is_of_matrix, statistic_through
+from fedecomp.tensors import Array, Tensor, is_axis, is_plate
 
-# The second axis of a matrix whose first is the variable's last.
-COLUMN = "%column"
+Elementwise = Callable[[Array], Array]
 
 
 def conjugate_inputs(plan: Plan, link: Link) -> list[str]:
+    """The link's inputs that the densities read through their moments."""
     return sorted(name for name in link.inputs if not is_plate(name) and plan.is_conjugate(name))
 
 
-def _corner(x: Any) -> Any:
+def _unchanged(x: Array) -> Array:
+    return x
+
+
+def _corner(x: Array) -> Array:
     """The one value of something that is constant over a matrix."""
     return x[..., 0, 0] if x.ndim >= 2 else x.reshape(())
 
 
-def _evaluated(
+def evaluated(
     plan: Plan,
     factor: Factor,
     link: Link,
     dims: Sequence[str],
-    function: Callable[[Any], Any],
+    finish: Elementwise = _unchanged,
     ones: Sequence[str] = (),
 ) -> Atom:
-    """A function of the link's value, with the variables `ones` set to 1."""
+    """`finish` of the link's value along `dims`, with the variables `ones` set to 1."""
     graph = plan.graph
     replace = {name: Tensor(np.ones(graph[name].shape), graph[name].dims) for name in ones}
 
     def compute(scope: Scope) -> Tensor:
-        return scope.evaluate(link, dims, factor.batch_dims, lambda run: function(run()), replace=replace)
+        return scope.evaluate(link, dims, factor.batch_dims, lambda run: finish(run()), replace=replace)
 
     return atom(plan, compute, link.inputs.difference(ones), filter(is_axis, dims))
 
@@ -54,134 +66,97 @@ def selected(
     name: str,
     statistic: Statistic,
     dims: Sequence[str],
-    finish: Callable[[Any], Any],
+    finish: Elementwise = _unchanged,
 ) -> Atom:
-    """The link's selection applied to a moment of one of its conjugate inputs."""
+    """`finish` of selection(E[statistic(u)]) along `dims`, for the link's selection of its conjugate input u."""
     variable = plan.graph[name]
-    short, run = selection(link, name)
+    selecting, select = selection(link, name)
 
     def compute(scope: Scope) -> Tensor:
         moment = scope.moment(name, statistic)
         if statistic.reduces:
+            # The selection is written for the variable's whole shape.
             moment = moment.expand(moment.sizes | dict(zip(variable.dims, variable.shape, strict=True)))
         return scope.evaluate(
-            short, dims, factor.batch_dims, lambda run: finish(run()), replace={name: moment}, run=run
+            selecting, dims, factor.batch_dims, lambda run: finish(run()), replace={name: moment}, run=select
         )
 
-    return atom(plan, compute, short.inputs, filter(is_axis, dims))
+    return atom(plan, compute, selecting.inputs, filter(is_axis, dims))
 
 
-def expected(
+class _Share(NamedTuple):
+    """What one variable, or the multiplier, gives to the expected statistic of a link.
+
+    Attributes:
+        atom: A factor of a power, or a summand of a logarithm.
+        exponent: What that summand is multiplied by.
+        scales_matrix: It is about a scalar c that multiplies a matrix: log det (c A) = size log c + log det A.
+    """
+
+    atom: Atom
+    exponent: float = 1
+    scales_matrix: bool = False
+
+
+class _Expectation:
+    """E[statistic(link)], where `events` names the link's event axes."""
+
+    def __init__(self, plan: Plan, factor: Factor, link: Link, statistic: Statistic, events: Sequence[str]) -> None:
+        self.plan, self.factor, self.link, self.statistic = plan, factor, link, statistic
+        self.batch = tuple(factor.batch_dims)
+        self.dims = (*self.batch, *events[: len(events) - statistic.reduces])
+        self.event_shape = link.shape[len(link.shape) - len(events) :]
+        self.forms = {name: form for name in conjugate_inputs(plan, link) if (form := form_of(link, name))}
+
+    def shares(self) -> list[_Share]:
+        found = [self._of_variable(name) for name in self.forms]
+        if not self.forms or any(form.scaled for form in self.forms.values()):
+            found.append(self._of_multiplier())
+        return found
+
+    def _over_events(self, x: Array) -> Array:
+        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, self.event_shape))
+
+    def _of_variable(self, name: str) -> _Share:
+        own, exponent = statistic_through(self.statistic, self.link, self.plan.graph[name]), self.forms[name].exponent
+        assert own is not None and exponent is not None
+
+        def moment(dims: Sequence[str], finish: Elementwise) -> Atom:
+            return selected(self.plan, self.factor, self.link, name, own, dims, finish)
+
+        if not is_of_matrix(self.statistic):
+            return _Share(moment(self.dims, self._over_events), exponent)
+        if own == self.statistic:  # The variable is the matrix.
+            return _Share(moment(self.dims, _corner if own.reduces else self._over_events))
+        return _Share(moment(self.batch, _corner), exponent, scales_matrix=True)
+
+    def _of_multiplier(self) -> _Share:
+        """The multiplier is the link's value where all conjugate variables are 1."""
+        plan, statistic, names = self.plan, self.statistic, list(self.forms)
+
+        def of_scalar(matrix: Array) -> Array:
+            return jnp.log(_corner(matrix)) if statistic.reduces else _corner(matrix) ** statistic.exponent
+
+        if is_of_matrix(statistic) and any(plan.graph[name].support.event_dim == 2 for name in names):
+            return _Share(evaluated(plan, self.factor, self.link, self.batch, of_scalar, names), scales_matrix=True)
+        return _Share(evaluated(plan, self.factor, self.link, self.dims, statistic.apply, names))
+
+
+def expected_factors(
+    plan: Plan, factor: Factor, link: Link, statistic: Statistic, events: Sequence[str]
+) -> tuple[Atom, ...]:
+    """Atoms whose product is E[statistic(link)], for any statistic but a logarithm. `events` are the link's axes."""
+    return tuple(share.atom for share in _Expectation(plan, factor, link, statistic, events).shares())
+
+
+def expected_logarithm(
     plan: Plan, factor: Factor, link: Link, statistic: Statistic, events: Sequence[str], size: Sequence[Atom] = ()
 ) -> list[Monomial]:
-    """E[statistic(link)], where link = multiplier * product of powers of selections of conjugate variables.
-
-    A power of it is a product of their moments, and its logarithm is a sum. `events` names the link's event axes.
-    A scalar that multiplies a matrix enters the log determinant `size` times.
-    """
-    batch, graph = tuple(factor.batch_dims), plan.graph
-    dims = (*batch, *events[: len(events) - statistic.reduces])
-    names = conjugate_inputs(plan, link)
-    forms = {name: form for name in names if (form := form_of(link, name))}
-    is_matrix = statistic.name in ("precision", "logdet")
-    monomials: list[Monomial] = []
-
-    def scalar(exponent: float | None, found: Atom) -> Monomial:
-        assert exponent is not None
-        return (statistic.exponent * exponent, (found, *size)) if is_matrix else (exponent, (found,))
-
-    def whole(x: Any) -> Any:
-        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, link.shape[len(link.shape) - len(events) :]))
-
-    for name in names:
-        own = statistic_through(statistic, link, graph[name])
-        assert own is not None
-        if not is_matrix:
-            monomials.append(scalar(forms[name].exponent, selected(plan, factor, link, name, own, dims, whole)))
-        elif own == statistic:
-            monomials.append((1, (selected(plan, factor, link, name, own, dims, _corner if own.reduces else whole),)))
+    """E[log link], or the expected log determinant of a matrix with `size` rows."""
+    summands = []
+    for share in _Expectation(plan, factor, link, statistic, events).shares():
+        if share.scales_matrix:
+            summands.append(Monomial(statistic.exponent * share.exponent, (share.atom, *size)))
         else:
-            monomials.append(scalar(forms[name].exponent, selected(plan, factor, link, name, own, batch, _corner)))
-    if not names or any(form.scaled for form in forms.values()):
-        if is_matrix and any(graph[name].support.event_dim == 2 for name in names):
-            of_scalar = jnp.log if statistic.reduces else lambda c: c**statistic.exponent
-            monomials.append(scalar(1, _evaluated(plan, factor, link, batch, lambda x: of_scalar(_corner(x)), names)))
-        else:
-            monomials.append((1, (_evaluated(plan, factor, link, dims, statistic.apply, names),)))
-    if statistic == LOG or statistic.name == "logdet":
-        return monomials
-    return [(1, tuple(atoms[0] for _, atoms in monomials))]
-
-
-def _of_value(plan: Plan, factor: Factor, statistic: Statistic) -> Atom:
-    variable = factor.variable
-    if variable.states:
-        return constant(statistic.apply(np.arange(variable.states)), (variable.name,))
-
-    def compute(scope: Scope) -> Tensor:
-        if plan.is_conjugate(variable.name):
-            result = scope.moment(variable.name, statistic)
-        elif factor.event_dims:
-            result = links.apply(scope.value(variable.name), statistic.apply, variable.dims, statistic.reduces)
-        else:
-            result = scope.value(variable.name).astype(np.float64).map(statistic.apply)
-        # An entry that is held at zero is no part of its prior.
-        return result if variable.mask is None else lift(jnp.multiply, result, Tensor(variable.mask, variable.dims))
-
-    return atom(plan, compute, [variable.name], variable.dims)
-
-
-def _of_several(plan: Plan, factor: Factor, keys: Sequence[str], statistic: Statistic, events: Sequence[str]) -> Atom:
-    """A statistic of several arguments. If it sums the event out, each gets the event's axes last."""
-    assert factor.family is not None
-    sources = []
-    for key in keys:
-        if key == VALUE:
-            sources.append(atom(plan, lambda scope: scope.value(factor.variable.name), [factor.variable.name]))
-        else:
-            dims = (*factor.batch_dims, *events[: factor.family.arguments[key]])
-            sources.append(_evaluated(plan, factor, factor.arguments[key], dims, lambda x: x))
-
-    def compute(scope: Scope) -> Tensor:
-        tensors = [source.compute(scope).astype(np.float64) for source in sources]
-        if not statistic.reduces:
-            return lift(statistic.apply, *tensors)
-        named = canonical(dim for tensor in tensors for dim in tensor.dims if dim not in events)
-        return Tensor(statistic.apply(*(tensor.array([*named, *events]) for tensor in tensors)), named)
-
-    return atom(plan, compute, frozenset().union(*(source.inputs for source in sources)))
-
-
-def _whole_density(plan: Plan, factor: Factor, log_density: Link) -> Atom:
-    """A traced log density, with LOG_ZERO for minus infinity. An entry that is held at zero is never impossible."""
-    mask = factor.variable.mask
-    impossible = LOG_ZERO if mask is None or factor.event_dims else LOG_ZERO * mask
-    return _evaluated(
-        plan, factor, log_density, tuple(factor.batch_dims), lambda x: jnp.where(x <= LOG_ZERO, impossible, x)
-    )
-
-
-def polynomial_density(plan: Plan, factor: Factor) -> Density:
-    """The density of a factor with a family's products, or else with its traced log density as the only atom."""
-    variable = factor.variable
-    if factor.log_density is not None:
-        terms = collect(factor, [(1, (_whole_density(plan, factor, factor.log_density),))])
-        return Density(factor, terms, terms)
-    assert factor.family is not None
-    events = (variable.name,) if variable.states else variable.dims[len(factor.batch_dims) :]
-    monomials: list[Monomial] = []
-    for coefficient, statistics in products_of(factor):
-        product: list[Monomial] = [(coefficient, ())]
-        for key, statistic in statistics.items():
-            if key == VALUE:
-                product = times(product, [(1, (_of_value(plan, factor, statistic),))])
-            elif isinstance(key, str):
-                product = times(
-                    product,
-                    expected(plan, factor, factor.arguments[key], statistic, events[: factor.family.arguments[key]]),
-                )
-            else:
-                product = times(product, [(1, (_of_several(plan, factor, key, statistic, events),))])
-        monomials += product
-    terms = collect(factor, monomials)
-    return Density(factor, terms, terms)
+            summands.append(Monomial(share.exponent, (share.atom,)))
+    return summands

@@ -1,31 +1,36 @@
-"""A plan's densities for one pattern of missing data."""
+"""A plan's densities for one pattern of missing data, sorted by what inference and learning do with each."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
+from fedecomp.data import PARTLY_MISSING
 from fedecomp.density.additive import additive_density
-from fedecomp.density.energy import Potential, potentials
-from fedecomp.density.expectations import polynomial_density
+from fedecomp.density.energy import potentials
 from fedecomp.density.gaps import partly_missing_density
-from fedecomp.density.monomials import Density, Term
+from fedecomp.density.monomials import Atom, Density, Term
+from fedecomp.density.polynomial import polynomial_density
 from fedecomp.density.quadratic import gaussian_density
 from fedecomp.density.scope import Scope
-from fedecomp.density.state import Batch, Parameters, Posterior
-from fedecomp.graph import Factor, current, lagged
+from fedecomp.density.state import Batch, Parameters, Posterior, Potential
+from fedecomp.graph import Factor, current, with_references
 from fedecomp.plan import BlockPlan, Plan
 from fedecomp.tensors import Tensor, is_plate
 
-PARTLY_MISSING = 2
-
 
 class Tables(NamedTuple):
-    """What the parameters alone determine: each term's table, and for a discrete variable its probabilities."""
+    """What the parameters alone determine.
+
+    Attributes:
+        logs: The table of each of the network's `terms`.
+        probabilities: By position among those, the exponential of a table that observed categories are looked up in.
+    """
 
     logs: list[Tensor]
     probabilities: dict[int, Tensor]
@@ -35,109 +40,136 @@ class Network:
     """The static structure that every compiled function of a model is traced from.
 
     Attributes:
+        missing: By input, how much of it may be missing, as `data.inputs` numbers that.
+        hidden: The variables that Q covers: latents, and discrete observed parents that may be missing.
         blocks: The plan's blocks, less the observed variables that are nowhere missing.
         internal: By block, the densities that its elimination sums whole.
         external: All other densities of the samples' variables.
         nonseparable: Densities in which parameters and data do not separate, so that they have no statistics.
         counted: The terms whose sufficient statistics the M-step needs.
+        terms: All terms that have a table: those of inference, and the counted ones.
         iterative: Q needs more than one sweep.
     """
 
-    def __init__(self, plan: Plan, missing: Mapping[str, int], dtype: Any) -> None:
+    def __init__(self, plan: Plan, missing: Mapping[str, int], dtype: DTypeLike) -> None:
         self.plan, self.graph, self.missing, self.dtype = plan, plan.graph, missing, np.dtype(dtype)
         self.hidden = {name for name in plan.block_of if not self.graph[name].is_data or missing.get(name)}
-        self.densities = {factor: self.density(factor, bool(plan.summands(factor))) for factor in self.graph.factors}
-        local = [density for factor, density in self.densities.items() if not factor.variable.shared]
         self.blocks = [block.over_hidden(self.hidden) for block in plan.blocks if self.hidden.intersection(block.names)]
-        self.internal = {block: self._internal(block) for block in self.blocks}
-        inside = {density for densities in self.internal.values() for density in densities}
-        self.external = [density for density in local if density not in inside]
-        self.nonseparable = [d for d in local if any(self._reads_shared(term.local_inputs) for term in d.learning)]
-        self.counted = [
-            t for d in local if d not in self.nonseparable for t in d.learning if self._reads_shared(t.table_inputs)
-        ]
-        self.terms = list(dict.fromkeys([*(term for density in local for term in density.terms), *self.counted]))
-        coupled = any(len(self.blocks_in(density.factor)) > 1 for density in local)
-        self.iterative = coupled or any(part.iterative for block in self.blocks for part in (block, *block.continuous))
+        self.densities = {factor: self.density(factor, bool(plan.summands(factor))) for factor in self.graph.factors}
+        # The other densities are the priors of the shared parameters.
+        local = [density for factor, density in self.densities.items() if not factor.variable.shared]
 
-    @cached_property
-    def gapped_vectors(self) -> frozenset[str]:
-        """The inputs that a multivariate Normal observes, and whose vectors may be partly missing."""
-        vectors = (factor.variable.name for factor in self.graph.factors if factor.gaussian and factor.event_dims)
-        return frozenset(name for name in vectors if self.missing.get(name) == PARTLY_MISSING)
+        self.internal = {block: self._internal(block) for block in self.blocks}
+        all_internal = {density for densities in self.internal.values() for density in densities}
+        self.external = [density for density in local if density not in all_internal]
+        self.iterative = self._needs_sweeps(local)
+
+        self.nonseparable = [density for density in local if not self._separates(density)]
+        learned = [term for density in local if self._separates(density) for term in density.learning]
+        self.counted = [term for term in learned if self._any_shared(term.table_inputs)]
+        inferred = [term for density in local for term in density.terms]
+        self.terms = list(dict.fromkeys([*inferred, *self.counted]))
 
     def density(self, factor: Factor, additive: bool = False) -> Density:
+        """A new density for the factor. Unless it is `additive`, it runs over the joint states of all parents."""
         if not factor.gaussian:
             return polynomial_density(self.plan, factor)
-        if factor.event_dims and self.missing.get(factor.variable.name) == PARTLY_MISSING:
+        if self._has_gaps(factor):
             return partly_missing_density(self.plan, factor)
         if additive:
             return additive_density(self.plan, factor, self.plan.summands(factor))
         return gaussian_density(self.plan, factor)
 
-    def _reads_shared(self, names: Iterable[str]) -> bool:
+    def _has_gaps(self, factor: Factor) -> bool:
+        is_vector = factor.gaussian and factor.event_dims > 0
+        return is_vector and self.missing.get(factor.variable.name) == PARTLY_MISSING
+
+    @cached_property
+    def gapped_vectors(self) -> frozenset[str]:
+        """The inputs that a multivariate Normal observes, and whose vectors may be partly missing."""
+        return frozenset(factor.variable.name for factor in self.graph.factors if self._has_gaps(factor))
+
+    def _any_shared(self, names: Iterable[str]) -> bool:
         return any(self.graph[name].shared for name in names)
+
+    def _separates(self, density: Density) -> bool:
+        """Whether the parameters stand in its tables alone."""
+        return not any(self._any_shared(term.local_inputs) for term in density.learning)
+
+    def _needs_sweeps(self, densities: Sequence[Density]) -> bool:
+        if any(len(self.blocks_in(density.factor)) > 1 for density in densities):
+            return True
+        return any(part.iterative for block in self.blocks for part in (block, *block.continuous))
 
     def _internal(self, block: BlockPlan) -> list[Density]:
         if not block.eliminates:
             return []
         return [density for density in self.touching(block.names) if len(self.blocks_in(density.factor)) == 1]
 
-    def from_below(self, block: BlockPlan) -> list[Density]:
-        """The densities by which the children of a block's states bring it the beliefs of other blocks."""
-        children = (d for d in self.touching(block.discrete) if d.factor.variable.name not in block.names)
-        return [density for density in children if len(self.blocks_in(density.factor)) > 1]
+    def touching(self, names: Iterable[str]) -> list[Density]:
+        """The densities that any of these variables stands in."""
+        return list(dict.fromkeys(self.densities[factor] for name in names for factor in self.graph.touching[name]))
 
     def blocks_in(self, factor: Factor) -> set[int]:
         """The positions in the plan of the blocks that hold the factor's hidden variables."""
         return {self.plan.position[name] for name in self.hidden.intersection(map(current, factor.scope))}
 
-    def touching(self, names: Iterable[str]) -> list[Density]:
-        return list(dict.fromkeys(self.densities[factor] for name in names for factor in self.graph.touching[name]))
+    def from_below(self, block: BlockPlan) -> list[Density]:
+        """The densities of the children of a block's discrete variables that other blocks also stand in."""
+        children = [d for d in self.touching(block.discrete) if d.factor.variable.name not in block.names]
+        return [density for density in children if len(self.blocks_in(density.factor)) > 1]
 
     def tables(self, params: Parameters) -> Tables:
+        """They are computed in float64, and then rounded to the working precision."""
         scope = Scope(self.plan, params)
-        logs = [term.table(scope) for term in self.terms]
-        whole = [i for i, term in enumerate(self.terms) if self._is_lookup(term)]
-        return Tables(
-            [log.astype(self.dtype) for log in logs], {i: logs[i].map(jnp.exp).astype(self.dtype) for i in whole}
-        )
+        exact = [term.table(scope) for term in self.terms]
+        logs = [table.astype(self.dtype) for table in exact]
+        lookups = [i for i, term in enumerate(self.terms) if self._is_lookup(term)]
+        return Tables(logs, {i: exact[i].map(jnp.exp).astype(self.dtype) for i in lookups})
 
     def _is_lookup(self, term: Term) -> bool:
+        """Whether the term's table is the whole log density of an observed discrete variable."""
         variable = term.factor.variable
-        return (
-            variable.role == "observed"
-            and variable.enumerated
-            and len(self.densities[term.factor].terms) == 1
-            and not term.atoms
-        )
+        is_whole = len(self.densities[term.factor].terms) == 1 and not term.atoms
+        return variable.role == "observed" and variable.enumerated and is_whole
 
     def scope(self, params: Parameters, tables: Tables, batch: Batch) -> Scope:
         """A scope in which all that does not depend on Q is already computed, outside any loop over sweeps."""
         scope = Scope(self.plan, params, batch, self.dtype)
-        scope.constants.update(zip(self.terms, tables.logs, strict=True))
-        scope.constants.update({(self.terms[i], "exp"): table for i, table in tables.probabilities.items()})
-        prepared = (atom for density in self.densities.values() for atom in density.prepared)
-        for atom in dict.fromkeys([*prepared, *(atom for term in self.terms for atom in term.atoms)]):
-            if not any(not is_plate(name) and current(name) in self.hidden for name in atom.inputs):
-                scope.constants[atom] = atom(scope)
+        constants = scope.constants
+        constants.tensors.update(zip(self.terms, tables.logs, strict=True))
+        constants.probabilities.update({self.terms[i]: table for i, table in tables.probabilities.items()})
+        for atom in self._constant_atoms():
+            constants.tensors[atom] = atom(scope)
         for block, densities in self.internal.items():
             for density in densities:
-                if not any(self.plan.continuous.get(current(name)) for name in density.factor.scope):
-                    scope.constants[density] = self.potentials(scope, block, density)
+                if not any(current(name) in self.plan.continuous for name in density.factor.scope):
+                    constants.potentials[density] = self.potentials(scope, block, density)
         return scope
+
+    def _constant_atoms(self) -> list[Atom]:
+        """Those that read no hidden variable."""
+
+        def is_constant(atom: Atom) -> bool:
+            return all(is_plate(name) or current(name) not in self.hidden for name in atom.inputs)
+
+        prepared = [atom for density in self.densities.values() for atom in density.prepared]
+        local = [atom for term in self.terms for atom in term.atoms]
+        return [atom for atom in dict.fromkeys(prepared + local) if is_constant(atom)]
 
     def potentials(self, scope: Scope, block: BlockPlan, density: Density) -> list[Potential]:
         """A density as a function of a block's discrete variables."""
-        if density in scope.constants:
-            return scope.constants[density]
-        temporal = _both_steps(name for step in block.steps if step.chain for name in step.names)
-        return potentials(scope, density, _both_steps(block.discrete), temporal, density in self.internal[block])
+        if density in scope.constants.potentials:
+            return scope.constants.potentials[density]
+        chained = [name for step in block.steps if step.chain for name in step.names]
+        is_internal = density in self.internal[block]
+        return potentials(scope, density, _states(block.discrete), _states(chained), with_constants=is_internal)
 
     def held(self, params: Parameters, before: Parameters, batch: Batch, posterior: Posterior) -> Scope:
         """A scope with Q held as it was under the parameters `before`."""
         return Scope(self.plan, params, batch, self.dtype, posterior, before)
 
 
-def _both_steps(names: Iterable[str]) -> Collection[str]:
-    return {step for name in names for step in (name, lagged(name))}
+def _states(names: Iterable[str]) -> set[str]:
+    """The dimensions of these discrete variables, in the present and at the step before."""
+    return {state for name in names for state in with_references(name)}

@@ -15,19 +15,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedecomp.density.monomials import Atom, Density, Monomial, Term, collect, times
-from fedecomp.density.quadratic import Quadratic
+from fedecomp.density.monomials import Atom, Density, Monomial, Term, collect, inputs_of, times
+from fedecomp.density.quadratic import Part, Quadratic
 from fedecomp.density.scope import Scope
 from fedecomp.density.whitening import Completion, Weighting, Whitening, at_observed, summed
 from fedecomp.graph import current, is_lagged
-from fedecomp.plan import Plan
-from fedecomp.tensors import Tensor, add, contract, is_axis, materialised, multiply
+from fedecomp.plan import BlockPlan, Plan
+from fedecomp.tensors import Array, Tensor, add, contract, is_axis, materialised, multiply
 from fedecomp.tensors.linear import MATRIX, transposed
 
 
 def uncentred(scope: Scope, source: Atom) -> Tensor:
     """An atom in float64 and with every origin at zero: subtracting a distant origin would round a small value."""
-    origins = {name: np.zeros(x.shape) for name, x in scope.params.locations.items()}
+    origins: dict[str, Array] = {name: np.zeros(x.shape) for name, x in scope.params.locations.items()}
     return at_observed(scope, source.compute(scope.with_params(scope.params._replace(locations=origins))))
 
 
@@ -46,7 +46,7 @@ def _mean(scope: Scope, name: str) -> Mean:
 
 
 def _root(scope: Scope, name: str) -> Tensor | None:
-    """A variable's rows of a square root of its unit's joint covariance, if Q holds one."""
+    """A variable's rows of a square root of its block's joint covariance, if Q holds one."""
     belief = scope.posterior.continuous[current(name)]
     if is_lagged(name) and "previous root" in belief:
         return belief["previous root"]
@@ -61,7 +61,7 @@ class Affine(NamedTuple):
     weighting: Weighting
 
     def plus_whitened(self, other: Affine) -> Affine:
-        """r + W s, for another form s of the same latents and its W."""
+        """r + W s, for another residual s of the same latents, with its own W."""
         whitened = other.weighting.whitened
         slopes = {name: add([slope, whitened(other.slopes[name])]) for name, slope in self.slopes.items()}
         return Affine([*self.constants, whitened(add(other.constants))], slopes, self.weighting)
@@ -71,31 +71,40 @@ class Affine(NamedTuple):
 
         The anchors' part is rounded once and by itself, so that corrections which were solved for from it cancel it.
         """
-        means = [(slope, (instead or {}).get(name) or _mean(scope, name)) for name, slope in self.slopes.items()]
-        anchored = [summed([slope, mean.anchor], "%0").map(materialised) for slope, mean in means]
+        given = instead or {}
+        means = {name: given.get(name) or _mean(scope, name) for name in self.slopes}
+        anchored = [self._times_slope(name, mean.anchor).map(materialised) for name, mean in means.items()]
         residual = add([*self.constants, *anchored]).map(materialised)
-        corrections = [summed([slope, mean.correction], "%0") for slope, mean in means if mean.correction]
+        corrections = [self._times_slope(name, mean.correction) for name, mean in means.items() if mean.correction]
         return add([residual, add(corrections)]) if corrections else residual
+
+    def _times_slope(self, name: str, tensor: Tensor) -> Tensor:
+        return summed([self.slopes[name], tensor], "%0")
 
     def square(self, tensor: Tensor) -> Tensor:
         """The weighted square of a residual, entry by entry."""
         return multiply(self.weighting.sides(tensor))
 
     def variances(self, scope: Scope) -> list[Tensor]:
-        """What the covariances of Q's Gaussian units add to the expected `square`."""
-        units = {name: scope.plan.continuous[current(name)] for name in self.slopes}
-        found = []
-        for unit in dict.fromkeys(unit for unit in units.values() if not unit.point):
-            names = [name for name in units if units[name] is unit]
-            roots = {name: root for name in names if (root := _root(scope, name))}
-            if roots:
-                root = add(summed([self.slopes[name], roots[name]], "%0") for name in names)
-                found.append(self.square(root).sum(["%1"]))
-                continue
-            sides = {name: self.weighting.sides(self.slopes[name]) for name in names}
-            for a, b in itertools.product(names, repeat=2):
-                found.append(summed([sides[a][0], scope.covariance(a, b), transposed(sides[b][1])], *MATRIX))
-        return found
+        """What the covariances of Q's Gaussian blocks add to the expected `square`."""
+        by_block: dict[BlockPlan, list[str]] = {}
+        for name in self.slopes:
+            block = scope.plan.continuous[current(name)]
+            if not block.point:
+                by_block.setdefault(block, []).append(name)
+        return [variance for names in by_block.values() for variance in self._variances_in_block(scope, names)]
+
+    def _variances_in_block(self, scope: Scope, names: Sequence[str]) -> list[Tensor]:
+        """|W slopes root|^2 if Q holds a root, and else trace(W slope_a Cov[a, b] slope_b' W') for each pair."""
+        roots = {name: root for name in names if (root := _root(scope, name))}
+        if roots:
+            root = add(self._times_slope(name, roots[name]) for name in names)
+            return [self.square(root).sum(["%1"])]
+        sides = {name: self.weighting.sides(self.slopes[name]) for name in names}
+        return [
+            summed([sides[a].left, scope.covariance(a, b), transposed(sides[b].right)], *MATRIX)
+            for a, b in itertools.product(names, repeat=2)
+        ]
 
 
 class Residual:
@@ -106,80 +115,95 @@ class Residual:
         self.parts = self.quadratic.parts()
         self.deviations = self.quadratic.deviations(self.parts)
 
-    def _affine(self, scope: Scope, parts: Sequence[Monomial], weighting: Weighting) -> Affine:
+    def _affine(self, scope: Scope, parts: Sequence[Part], weighting: Weighting) -> Affine:
         constants, slopes = [], {}
-        for sign, (first, *regressors) in parts:
-            coefficient = uncentred(scope, first).scale(sign)
-            if not regressors:
-                constants.append(coefficient)
-            elif regressors[0].slots:
-                slopes[regressors[0].slots[0][0]] = coefficient
+        for sign, atom, regressor in parts:
+            tensor = uncentred(scope, atom).scale(sign)
+            if regressor is None:
+                constants.append(tensor)
+            elif regressor.slots:
+                (latent,) = regressor.slots
+                slopes[latent.name] = tensor
             else:
-                constants.append(summed([coefficient, uncentred(scope, regressors[0])], "%0").map(materialised))
+                constants.append(summed([tensor, uncentred(scope, regressor)], "%0").map(materialised))
         return Affine(constants, slopes, weighting)
 
     def forms(self, scope: Scope) -> list[Affine]:
-        """The residual, and how it moves with a regression's uncertain parameters, which gaps cannot follow."""
-        found = [self._affine(scope, self.parts, self.whitening.weighting(scope))]
+        """The residual; and if a regression's parameters are uncertain, how it moves with them.
+
+        The posterior of a vector's gaps cannot follow those moves, so they meet the whole precision.
+        """
+        residual = self._affine(scope, self.parts, self.whitening.weighting(scope))
         before = scope.at_old_params()
         if filling := self.whitening.filling(before):
-            found[0] = found[0].plus_whitened(self._affine(before, self.parts, filling))
-        if self.deviations:
-            found.append(self._affine(scope, self.deviations, self.whitening.weighting(scope, marginal=False)))
-        return found
+            residual = residual.plus_whitened(self._affine(before, self.parts, filling))
+        if not self.deviations:
+            return [residual]
+        return [residual, self._affine(scope, self.deviations, self.whitening.weighting(scope, marginal=False))]
 
     def _per_draw(self, tensor: Tensor) -> Tensor:
         return tensor.sum(dim for dim in tensor.dims if is_axis(dim) and dim not in self.factor.batch_dims)
 
     def _square(self, scope: Scope) -> Tensor:
+        """E[r' W'M W r] for each draw."""
         forms = self.forms(scope)
         squares = [form.square(form.mean(scope)) for form in forms]
-        return add(map(self._per_draw, [*squares, *(v for form in forms for v in form.variances(scope))]))
+        variances = [variance for form in forms for variance in form.variances(scope)]
+        return add(map(self._per_draw, squares + variances))
 
     def terms(self) -> tuple[Term, ...]:
+        """The whole square is one local atom, which reads the parameters as well as the data."""
         scalars = self.whitening.scalars
-        matrices = (a for a in self.whitening.precision if a not in scalars)
-        inputs = self.quadratic.loc.inputs.union([self.factor.variable.name], *(a.inputs for a in matrices))
-        square = Atom(self._square, inputs, True, tuple(self.factor.batch_dims))
-        squares = times([(-0.5, scalars)], [(1, (square,)), *self.quadratic.variances()])
-        return collect(self.factor, squares + self.whitening.normaliser())
+        matrices = [atom for atom in self.whitening.precision if atom not in scalars]
+        inputs = self.quadratic.loc.inputs | {self.factor.variable.name} | inputs_of(matrices)
+        square = Atom(self._square, inputs, local=True, axes=tuple(self.factor.batch_dims))
+        exponent = times([Monomial(-0.5, scalars)], [Monomial(1, (square,)), *self.quadratic.variances()])
+        return collect(self.factor, exponent + self.whitening.normaliser())
 
 
 class AdditiveResidual(Residual):
-    """For a mean that is a sum of selections by independent latents, without a table over their joint states."""
+    """For a mean that is a sum of selections by independent latents, without a table over their joint states.
+
+    E|r|^2 = |value - offset - the sum of E[W_i[z_i]]|^2 + the sum of E|W_i[z_i] - E[W_i[z_i]]|^2.
+    """
 
     def __init__(self, whitening: Whitening, expanded: Density) -> None:
         super().__init__(whitening)
-        self.names = list(expanded.summands or ())
-        offset, self.rows = expanded.means
-        self.parts = [self.quadratic.value(), (-1, (offset,))]
+        self.names = list(expanded.summands)
+        offset, self.slope = expanded.means
+        self.parts = [self.quadratic.value(), Part(-1, offset)]
 
     def _tables(self, scope: Scope) -> dict[str, Tensor]:
         """What each state of each latent adds to the mean."""
-        rows, ends = uncentred(scope, self.rows), np.cumsum([scope.graph[name].states for name in self.names])
-        return {
-            name: rows.between("%0", end - scope.graph[name].states, end).rename({"%0": name})
-            for name, end in zip(self.names, ends.tolist(), strict=True)
-        }
+        slope, tables, start = uncentred(scope, self.slope), {}, 0
+        for name in self.names:
+            end = start + scope.graph[name].states
+            tables[name] = slope.between("%0", start, end).rename({"%0": name})
+            start = end
+        return tables
 
     def _average(self, scope: Scope, name: str, tensor: Tensor) -> Tensor:
         return summed([tensor, scope.joint([name]).astype(np.float64)], name)
 
     def _square_less(self, scope: Scope, form: Affine, summands: Sequence[Tensor]) -> Tensor:
+        """The square of the residual less these summands of the mean."""
         moved = form._replace(constants=[*form.constants, *(summand.scale(-1) for summand in summands)])
         return self._per_draw(form.square(moved.mean(scope)))
 
     def _square(self, scope: Scope) -> Tensor:
-        (form,), averages, variances = self.forms(scope), [], []
+        (form,) = self.forms(scope)
+        averages, variances = [], []
         for name, table in self._tables(scope).items():
-            averages.append(self._average(scope, name, table))
-            squares = form.square(add([table, averages[-1].scale(-1)]))
+            average = self._average(scope, name, table)
+            squares = form.square(add([table, average.scale(-1)]))
+            averages.append(average)
             variances.append(self._average(scope, name, self._per_draw(squares)))
         return add([self._square_less(scope, form, averages), *variances])
 
     def potential(self, name: str, scope: Scope) -> Tensor:
         """One latent's log potential, up to a constant."""
-        (form,), tables = self.forms(scope), self._tables(scope)
+        (form,) = self.forms(scope)
+        tables = self._tables(scope)
         others = [self._average(scope, other, table) for other, table in tables.items() if other != name]
         square = self._square_less(scope, form, [*others, tables[name]])
         tensors = [square, *(scalar(scope) for scalar in self.whitening.scalars), *scope.masks(self.factor)]
@@ -198,8 +222,9 @@ def residual_density(plan: Plan, expanded: Density) -> ResidualDensity:
     def build(whitening: Whitening) -> Residual:
         return AdditiveResidual(whitening, expanded) if expanded.summands else Residual(whitening)
 
-    quadratic, summands = Quadratic(plan, expanded.factor), None
+    quadratic = Quadratic(plan, expanded.factor)
     residual = build(Whitening(quadratic))
+    summands = {}
     if isinstance(residual, AdditiveResidual):
         summands = {name: functools.partial(residual.potential, name) for name in residual.names}
     terms = residual.terms()

@@ -1,4 +1,8 @@
-"""What densities are evaluated in: a plan, its parameters, a batch of samples, and their Q."""
+"""What densities are evaluated in: a plan, its parameters, a batch of samples, and their Q.
+
+A `Scope` gives the operands of an expectation by name: values and moments of continuous variables, the values of
+links, Q's marginals of states, and the weights and masks of plates. `expect` contracts them.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +10,12 @@ import dataclasses
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from fedecomp.density import links
-from fedecomp.density.state import Batch, Parameters, Posterior
+from fedecomp.density.state import Batch, Parameters, Posterior, Potential
 from fedecomp.families import Statistic
 from fedecomp.graph import Factor, Graph, Link, Variable, current, is_lagged, lagged
 from fedecomp.plan import Plan, node_dim, settle_lag
@@ -25,6 +27,7 @@ from fedecomp.tensors import (
     Operand,
     Tensor,
     contract,
+    is_node,
     is_plate,
     is_state,
     lift,
@@ -33,7 +36,23 @@ from fedecomp.tensors import (
     plate_dim,
     plate_dims,
 )
+from fedecomp.tensors.linear import MATRIX, transposed
 from fedecomp.tensors.relations import Relation, Shift
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What does not depend on Q, once it has been computed. All scopes with the same parameters and batch share it.
+
+    Attributes:
+        tensors: By term, its table; and by atom, its value.
+        probabilities: By term, the exponential of its table, if observed categories are looked up in that.
+        potentials: By density, its potentials for the one block that it stands in.
+    """
+
+    tensors: dict[Hashable, Tensor] = field(default_factory=dict)
+    probabilities: dict[Hashable, Tensor] = field(default_factory=dict)
+    potentials: dict[Hashable, list[Potential]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +64,6 @@ class Scope:
     Attributes:
         dtype: The precision of the work on the samples.
         before: In an M-step, the parameters that Q was inferred under.
-        constants: Tables, atoms and potentials that do not depend on Q, once they have been computed.
     """
 
     plan: Plan
@@ -54,7 +72,7 @@ class Scope:
     dtype: np.dtype = field(default_factory=lambda: np.dtype(np.float64))
     posterior: Posterior = field(default_factory=Posterior)
     before: Parameters | None = None
-    constants: dict[Hashable, Any] = field(default_factory=dict)
+    constants: Constants = field(default_factory=Constants)
 
     @property
     def graph(self) -> Graph:
@@ -75,14 +93,14 @@ class Scope:
 
     def with_params(self, params: Parameters) -> Scope:
         """With Q held, and other parameters."""
-        return dataclasses.replace(self, params=params, before=self.before or self.params, constants={})
+        return dataclasses.replace(self, params=params, before=self.before or self.params, constants=Constants())
 
     def at_old_params(self) -> Scope:
         """With the parameters that Q was inferred under."""
         return self if self.before is None or self.before is self.params else self.with_params(self.before)
 
     def is_hidden(self, name: str) -> bool:
-        """Whether Q covers this variable in this chunk."""
+        """Whether Q covers this variable in this batch."""
         name = current(name)
         return name in self.plan.block_of and (not self.graph[name].is_data or name in self.batch.present)
 
@@ -108,13 +126,11 @@ class Scope:
         if not variable.is_data:
             return Tensor(np.ones(variable.states, self.dtype), (name,))
         states = Tensor(np.arange(variable.states, dtype=np.int32), (name,))
-        allowed = lift(
-            lambda state, x, known: (state == x) | ~known, states, self.value(name), self.batch.present[name]
-        )
-        return allowed.astype(self.dtype)
+        value, known = self.value(name), self.batch.present[name]
+        return lift(lambda state, x, is_known: (state == x) | ~is_known, states, value, known).astype(self.dtype)
 
     def value(self, name: str) -> Tensor:
-        """A variable that has one value: a parameter, data, a point estimate, or a latent at its quadrature nodes."""
+        """A parameter, data, a point estimate, a latent at its quadrature nodes, or a plate's index."""
         if is_plate(name):
             return Tensor(lax.iota(np.int32, self.sizes[name]), (name,))
         variable = self.graph[name]
@@ -132,8 +148,10 @@ class Scope:
         own = variable.dims[: len(variable.dims) - statistic.reduces]
         if name in self.params.moments:
             return Tensor(self.params.moments[name][which], own)
-        if "moments" in self.posterior.continuous.get(name, {}):
-            return self.posterior.continuous[name]["moments"][which]
+        belief = self.posterior.continuous.get(name, {})
+        if "moments" in belief:
+            return belief["moments"][which]
+        # It is a point estimate.
         result = links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
         return result if variable.shared else result.map(materialised)
 
@@ -147,85 +165,91 @@ class Scope:
         if self.plan.is_gaussian(name):
             return self.step(name, self.posterior.continuous[variable.name]["mean"])
         value = self.value(name)
-        named = [dim for dim in value.dims if dim not in variable.dims]
-        data = value.array([*variable.dims, *named]).reshape(variable.size, *(value.sizes[dim] for dim in named))
-        return Tensor(data - self.origin(name).reshape(-1, *[1] * len(named)), ("%0", *named))
+        others = {dim: size for dim, size in value.sizes.items() if dim not in variable.dims}
+        flat = value.array([*variable.dims, *others]).reshape(variable.size, *others.values())
+        return Tensor(flat - self.origin(name).reshape(-1, *[1] * len(others)), ("%0", *others))
 
     def covariance(self, a: str, b: str) -> Tensor:
         """Between two variables of one Gaussian factor, along `%0` and `%1`."""
         if is_lagged(a) and is_lagged(b):
             return self.step(a, self.covariance(current(a), current(b)))
-        for first, second, names in ((a, b, {}), (b, a, {"%0": "%1", "%1": "%0"})):
-            if (found := self.posterior.continuous.get(first, {}).get(f"covariance with {second}")) is not None:
-                return found.rename(names)
-        return Tensor(np.zeros((self.graph[a].size, self.graph[b].size)), ("%0", "%1"))
+        beliefs = self.posterior.continuous
+        if f"covariance with {b}" in beliefs.get(a, {}):
+            return beliefs[a][f"covariance with {b}"]
+        if f"covariance with {a}" in beliefs.get(b, {}):
+            return transposed(beliefs[b][f"covariance with {a}"])
+        return Tensor(np.zeros((self.graph[a].size, self.graph[b].size)), MATRIX)
 
     def evaluate(
         self,
         link: Link,
         dims: Sequence[str],
         droppable: Collection[str] = (),
-        compute: Callable[[links.Run], Any] = lambda run: run(),
+        compute: Callable[[links.Run], Array] = lambda run: run(),
         *,
         replace: Mapping[str, Tensor | None] | None = None,
-        run: links.Run | None = None,
+        run: links.Evaluator | None = None,
     ) -> Tensor:
-        """`links.evaluate` on this scope's values. An input that `replace` maps to None is left to `compute`."""
-        inputs, ranges, replace = {}, {}, replace or {}
+        """A link for all states and elements: `links.evaluate`, with this scope's values as the inputs.
+
+        `replace` gives other values for some inputs. One that it maps to None is left for `compute` to pass to `run`.
+        """
+        replace = replace or {}
+        inputs, ranges = {}, {}
         for name in sorted(link.inputs):
             if name in replace:
-                inputs[name] = replace[name]
-            elif is_plate(name) or self.graph[name].enumerated:
-                ranges[name] = self.sizes[name] if is_plate(name) else self.graph[name].states
+                if (replacement := replace[name]) is not None:
+                    inputs[name] = replacement
+            elif is_plate(name):
+                ranges[name] = self.sizes[name]
+            elif self.graph[name].enumerated:
+                ranges[name] = self.graph[name].states
             else:
                 inputs[name] = self.value(name)
-        given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
-        factor = self.graph.factor_of.get(link)
-        if factor is not None:
-            given |= self._stand_ins(factor, {name: x for name, x in given.items() if name not in replace})
-            time = factor.variable.time if factor.step == "rest" else ""
-            if time in ranges and not any(time in axes.values() for _, axes in link.lookups):
-                given[time] = Tensor(np.maximum(np.arange(ranges.pop(time), dtype=np.int32), 1), (time,))
-        return links.evaluate(link, given, ranges, dims, droppable, compute, run)
+
+        # The link is evaluated at all elements and masked afterwards, which would keep a NaN. So wherever its factor
+        # does not hold, it gets the inputs of an element where it does.
+        if factor := self.graph.factor_of.get(link):
+            inputs |= self._stand_ins(factor, {name: x for name, x in inputs.items() if name not in replace})
+            if factor.step == "rest" and _computes_with(link, factor.variable.time, ranges):
+                time = factor.variable.time
+                steps = np.arange(ranges.pop(time), dtype=np.int32)
+                inputs[time] = Tensor(np.maximum(steps, 1), (time,))
+        return links.evaluate(link, inputs, ranges, dims, droppable, compute, run)
 
     def _stand_ins(self, factor: Factor, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The data among a link's inputs, with an element where the factor holds put wherever it does not.
+        """The data among a link's inputs, made valid where the factor does not hold.
 
-        A link is evaluated at all elements and masked afterwards, which would keep a NaN. But its data may be invalid
-        in padding, beside a missing value, or at the first step under `then=`, where a time difference is 0.
+        That is in padding, beside a missing value, and at the first step under `then=`, where a time difference is 0.
         """
         variable = factor.variable
         names = [name for name in inputs if self.graph[name].is_data and self.graph[name].plates == variable.plates]
         if set(names) <= {variable.name}:
             return {}
-        masks = [*self.masks(factor), *(mask for plate in variable.plates for mask in self.valid(plate_dim(plate)))]
+        masks = self.masks(factor) + [mask for plate in variable.plates for mask in self.valid(plate_dim(plate))]
         if not masks:
             return {}
-        elements = self.shape((), variable.plates)
-        holds = multiply(masks).max(variable.dims).expand(elements).data > 0
-
-        def filled(tensor: Tensor) -> Tensor:
-            own = {dim: size for dim, size in tensor.sizes.items() if dim not in elements}
-            data = tensor.expand(own | elements).data
-            stand_in = jnp.where(holds.any(), data.reshape(*own.values(), -1)[..., holds.argmax()], 1)
-            stand_in = stand_in.astype(data.dtype).reshape(*own.values(), *[1] * holds.ndim)
-            return Tensor(jnp.where(holds, data, stand_in), (*own, *elements))
-
-        return {name: filled(inputs[name]) for name in names}
+        weight = multiply(masks).max(variable.dims).expand(self.shape((), variable.plates))
+        holds = weight.map(lambda x: x > 0)
+        return {name: links.with_stand_in(inputs[name], holds) for name in names}
 
     def marginal(self, dims: Iterable[str]) -> list[Operand]:
         """Operands whose product, summed over any other states, is Q's marginal over these."""
         operands: list[Operand] = []
-        groups: dict[int, list[str]] = {}
+        by_block: dict[int, list[str]] = {}
         for dim in sorted(set(dims)):
-            if dim[0] == "~":
+            if is_node(dim):
                 operands.append(self._node_weights(dim[1:]))
             elif self.is_hidden(dim):
-                groups.setdefault(self.plan.position[current(dim)], []).append(dim)
+                by_block.setdefault(self.plan.position[current(dim)], []).append(dim)
+            elif current(dim) in self.batch.values:
+                operands.append(Index(dim, self.graph[dim].states, self.value(dim)))
             else:
-                codes = self.value(dim) if current(dim) in self.batch.values else self.graph[dim].time
-                operands.append(Index(dim, self.graph[dim].states, codes))
-        return operands + [tensor for block, names in groups.items() for tensor in self._clique(block, names)]
+                # A bag that is laid out densely has no values: element k of its plate stands for category k.
+                operands.append(Index(dim, self.graph[dim].states, self.graph[dim].time))
+        for block, names in by_block.items():
+            operands += self._clique(block, names)
+        return operands
 
     def _node_weights(self, name: str) -> Tensor:
         variable = self.graph[name]
@@ -233,15 +257,18 @@ class Scope:
         return self.step(name, self.plan.continuous[variable.name].weights(variable, belief))
 
     def _clique(self, block: int, names: Sequence[str]) -> Sequence[Operand]:
+        """The marginal of some states of the block at this position in the plan."""
         if moved := settle_lag(self.graph, names):
+            # All are from the step before, so it is their present marginal, read one step back.
             present = [moved.get(name, name) for name in names]
             joint = self.joint(present, self._clique(block, present))
-            back = {name: lagged(name) for name in moved.values()}
-            return [self.relation(self.graph[next(iter(moved))]).read(joint).rename(back)]
+            relation = self.relation(self.graph[next(iter(moved))])
+            return [relation.read(joint).rename({name: lagged(name) for name in moved.values()})]
         cliques = self.posterior.discrete[block]
         if covering := [states for states in cliques if set(names) <= set(states)]:
             return cliques[min(covering, key=len)]
-        return [tensor for name in names for tensor in self._clique(block, [name])]
+        # States that share no clique are independent under Q.
+        return [operand for name in names for operand in self._clique(block, [name])]
 
     def joint(self, names: Collection[str], operands: Sequence[Operand] | None = None) -> Tensor:
         """The marginal over these states as one tensor."""
@@ -256,10 +283,12 @@ class Scope:
         excerpt = self.batch.excerpt
         if excerpt is None:
             return [self.batch.weights[time]] if time in self.batch.weights else []
-        return [] if excerpt.length is None else [lift(lax.lt, self.value(time), excerpt.length).astype(self.dtype)]
+        if excerpt.length is None:
+            return []
+        return [lift(lax.lt, self.value(time), excerpt.length).astype(self.dtype)]
 
     def outside(self, plates: Iterable[str], inside: Collection[str]) -> list[Operand]:
-        """The weights of those `plates` that a variable standing `inside` others has to sum over."""
+        """The weights of those `plates` that are not among the plates `inside`."""
         return self.weights(plate_dim(plate) for plate in plates if plate not in inside)
 
     def step_mask(self, variable: Variable, step: str) -> list[Tensor]:
@@ -270,13 +299,15 @@ class Scope:
         return [relation.roots(self.dtype) if step == "first" else relation.others(self.dtype)]
 
     def known_mask(self, factor: Factor) -> list[Tensor]:
-        """Switches a childless observed variable off where it is missing."""
+        """The mask of the draws of an observed variable that are not wholly missing, unless Q covers the missing."""
         variable = factor.variable
         if variable.name not in self.batch.present or self.is_hidden(variable.name):
             return []
-        return [self.batch.present[variable.name].astype(self.dtype).max(set(variable.dims) - set(factor.batch_dims))]
+        event_axes = set(variable.dims) - set(factor.batch_dims)
+        return [self.batch.present[variable.name].astype(self.dtype).max(event_axes)]
 
     def masks(self, factor: Factor) -> list[Tensor]:
+        """Their product is 1 where the factor holds, padding aside."""
         return self.step_mask(factor.variable, factor.step) + self.known_mask(factor)
 
     def expect(
@@ -286,3 +317,8 @@ class Scope:
         states = {dim for operand in operands if isinstance(operand, Tensor) for dim in operand.dims}
         averaged = [dim for dim in states.union(keep) if is_state(dim) and dim not in free]
         return contract([*operands, *self.marginal(averaged)], keep).astype(self.dtype)
+
+
+def _computes_with(link: Link, index: str, ranges: Collection[str]) -> bool:
+    """Whether a link reads a plate's index, and looks up no table by it."""
+    return index in ranges and not any(index in axes.values() for _, axes in link.lookups)

@@ -1,15 +1,15 @@
-"""The numbers of inference: parameters, a batch of samples, and Q. All three are pytrees, and are never changed."""
+"""The numbers of inference: parameters, a batch of samples, potentials, and Q. All are immutable pytrees."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 
 from fedecomp.plan import Belief
-from fedecomp.tensors import Operand, Tensor
+from fedecomp.tensors import Array, Operand, Tensor, is_state, safe_log
 from fedecomp.tensors.relations import IndexMap
 
 # Q over one block's discrete variables: for some sets of them, operands whose product is their joint marginal.
@@ -27,15 +27,15 @@ class Parameters(NamedTuple):
         scales: For every continuous variable, the size of a large change; 0 for a positive one of unknown scale.
     """
 
-    values: dict[str, Any]
-    moments: dict[str, tuple[Any, ...]]
-    deviations: dict[str, Any]
-    locations: dict[str, Any]
-    scales: dict[str, Any]
+    values: dict[str, Array]
+    moments: dict[str, tuple[Array, ...]]
+    deviations: dict[str, Array]
+    locations: dict[str, Array]
+    scales: dict[str, Array]
 
 
 class Excerpt(NamedTuple):
-    """Where the samples of a batch lie in longer ones, along the model's only plate. Each tensor is one integer each.
+    """Where the samples of a batch lie in longer ones, along the model's only plate. A tensor has an integer for each.
 
     Attributes:
         start: The position of an excerpt's first step in its whole sample, whose length is `total`.
@@ -69,6 +69,34 @@ class Batch:
     shape: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
     excerpt: Excerpt | None = None
     relations: Mapping[str, IndexMap] = field(default_factory=dict)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Potential:
+    """A function of some states, for each element of `plates`. At least one of `log` and `scaled` is known.
+
+    Attributes:
+        scaled: exp(log), where that is at hand and at most about 1.
+        pair: It joins two steps of a chain, and its value at the first step is to be ignored.
+    """
+
+    log: Tensor | None
+    plates: tuple[str, ...] = field(metadata={"static": True})
+    scaled: Tensor | None = None
+    pair: bool = field(default=False, metadata={"static": True})
+
+    def as_log(self) -> Tensor:
+        if self.log is not None:
+            return self.log
+        assert self.scaled is not None
+        return self.scaled.map(safe_log)
+
+    @property
+    def states(self) -> set[str]:
+        known = self.log or self.scaled
+        assert known is not None
+        return set(filter(is_state, known.dims))
 
 
 class LogTerm(NamedTuple):

@@ -13,7 +13,7 @@ import jax
 import joblib
 import numpy as np
 
-from fedecomp.density.network import PARTLY_MISSING
+from fedecomp.data import PARTLY_MISSING
 from fedecomp.density.state import Batch
 from fedecomp.errors import DataError
 from fedecomp.execution.kernels import Kernel, Stack

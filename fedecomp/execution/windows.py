@@ -105,8 +105,8 @@ def read_seams(scope: Scope, messages: Sequence[Message]) -> Any:
     count, steps = scope.sizes[SAMPLE], jnp.maximum(jnp.stack([excerpt.begin.data, excerpt.end.data]) - 1, 0)
 
     def at_seams(tensor: Tensor) -> Any:
-        data = tensor.expand(tensor.sizes | {dim: scope.sizes[dim] for dim in (time, SAMPLE)})
-        data = data.array([*(dim for dim in data.dims if dim not in (time, SAMPLE)), time, SAMPLE])
+        whole = tensor.expand(tensor.sizes | {dim: scope.sizes[dim] for dim in (time, SAMPLE)})
+        data = whole.array([*(dim for dim in whole.dims if dim not in (time, SAMPLE)), time, SAMPLE])
         return data[..., steps, np.arange(count)].reshape(-1, 2, count).T.astype(scope.dtype)
 
     found = [jnp.stack([at_seams(message), at_seams(size)], 1) for message, size in messages]

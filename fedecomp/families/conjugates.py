@@ -241,6 +241,7 @@ class Wishart(Conjugate):
         _, scatter = self._freedom_rate(natural)
         covariance = scatter / count
         root = few_at_a_time(jnp.linalg.cholesky, covariance)
+        best: Array
         if self.exponent == 1:
             best, _ = inverse_logdet(covariance)
         else:

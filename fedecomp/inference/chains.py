@@ -12,9 +12,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density.energy import Potential
 from fedecomp.density.scope import Scope
-from fedecomp.density.state import Conditional
+from fedecomp.density.state import Conditional, Potential
 from fedecomp.graph import lagged
 from fedecomp.inference import recursions
 from fedecomp.inference.block import Diagnostics, Message

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 
-from fedecomp.density.energy import Potential
-from fedecomp.density.state import LogTerm
+from fedecomp.density.state import LogTerm, Potential
 from fedecomp.tensors import Operand, Tensor, add, contract, materialised, safe_log
 from fedecomp.tensors.relations import Shift
 

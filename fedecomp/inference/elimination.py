@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from fedecomp.density.energy import Potential, plates_of
+from fedecomp.density.energy import plates_of
 from fedecomp.density.scope import Scope
-from fedecomp.density.state import Cliques, Conditional, Posterior
+from fedecomp.density.state import Cliques, Conditional, Posterior, Potential
 from fedecomp.graph import is_lagged, lagged
 from fedecomp.inference.block import Diagnostics, Mode
 from fedecomp.inference.chains import Chain, Scaled, Smoothed

@@ -15,7 +15,7 @@ import numpy as np
 
 from fedecomp.density import links
 from fedecomp.density.energy import batch_ones, to_previous_step
-from fedecomp.density.monomials import Term
+from fedecomp.density.monomials import Slot, Term
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
 from fedecomp.graph import current, is_lagged
@@ -101,12 +101,12 @@ class InformationForm(Levels):
 
     def _add(self, term: Term) -> None:
         """A term is linear or bilinear in the block's means. One with a covariance only repeats a bilinear one."""
-        means = [atom for atom in term.atoms if atom.slots and current(atom.slots[0][0]) in self.starts]
-        if not means or len(means[0].slots) == 2:
+        means = [atom for atom in term.atoms if atom.slots and current(atom.slots[0].name) in self.starts]
+        if not means or means[0].is_covariance:
             return
         # By variable, the axis of the term that it runs along: the innermost first, and the present before the past.
         slots = sorted(
-            (atom.slots[0] for atom in means), key=lambda s: (-len(self.graph[s[0]].plates), is_lagged(s[0]))
+            (atom.slots[0] for atom in means), key=lambda s: (-len(self.graph[s.name].plates), is_lagged(s.name))
         )
         names, variable = [name for name, _ in slots], term.factor.variable
         level = self.graph[names[0]].plates
@@ -124,10 +124,10 @@ class InformationForm(Levels):
             if other == level:
                 self.precision[level, other].append(transposed(coefficient).scale(-1))
 
-    def _coefficient(self, term: Term, other_atoms: list[Tensor], slots: list[tuple[str, str]]) -> Tensor:
+    def _coefficient(self, term: Term, other_atoms: list[Tensor], slots: list[Slot]) -> Tensor:
         """What multiplies the means in a term, as a vector or matrix over their levels."""
         scope, factor = self.scope, term.factor
-        level = self.graph[slots[0][0]].plates
+        level = self.graph[slots[0].name].plates
         weights = [*scope.masks(factor), *scope.outside(factor.variable.plates, level), *batch_ones(factor)]
         keep = (*(axis for _, axis in slots), *self.given, *plate_dims(level))
         tensor = scope.expect([term.table(scope), *other_atoms, *weights], keep, self.given).astype(np.float64)

@@ -108,7 +108,8 @@ def _chain_roots(conditional: Conditional, time: str) -> tuple[Tensor, Tensor]:
         return transposed(triangular_root(transposed(joint))), (placed(earlier, "%1", 0, 2 * size), joint)
 
     assert conditional.gain is not None
-    return scan(spread, dict.fromkeys(MATRIX, size), [conditional.gain, conditional.root], time)
+    previous, own = scan(spread, dict.fromkeys(MATRIX, size), [conditional.gain, conditional.root], time)
+    return previous, own
 
 
 class LeastSquares(Levels):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array, hstack
 
@@ -25,7 +25,7 @@ from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
 from fedecomp.graph import current
-from fedecomp.tensors import LOG_ZERO, SAMPLE, Tensor, add, contract, lift, plate_dims, safe_log
+from fedecomp.tensors import LOG_ZERO, SAMPLE, Array, Tensor, add, contract, lift, plate_dims, safe_log
 
 # Below this, a log probability holds LOG_ZERO, even if only with the weight of one cell in the largest table.
 _IMPOSSIBLE = LOG_ZERO * 1e-12
@@ -44,9 +44,9 @@ class _Table(NamedTuple):
         first_choices: For each variable, (elements,): the number of the choice of its state 0.
     """
 
-    log: np.ndarray
-    counted: np.ndarray
-    first_choices: Sequence[np.ndarray]
+    log: Array
+    counted: Array
+    first_choices: Sequence[Array]
 
 
 def start_in_support(network: Network, scope: Scope) -> Posterior:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -124,6 +126,6 @@ def _needs_check(plan: Plan, argument: _Argument) -> bool:
     return not (selects_whole_draws and graph[names[0]].support is support.constraint)
 
 
-def _is_valid(scope: Scope, argument: _Argument) -> Array:
+def _is_valid(scope: Scope, argument: _Argument) -> jax.Array:
     """For all states of the argument's discrete inputs."""
-    return scope.evaluate(argument.link, (), (), lambda run: argument.support.admits(run()).all()).data.all()
+    return jnp.all(scope.evaluate(argument.link, (), (), lambda run: jnp.all(argument.support.admits(run()))).data)

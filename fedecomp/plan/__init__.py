@@ -1,7 +1,7 @@
 """What to compute: Q's blocks, the update that each variable gets, and the order and cost of elimination."""
 
 from fedecomp.plan.blocks import Belief, BlockPlan, Form, Request, node_dim
-from fedecomp.plan.conjugacy import products_of, spread_of, statistic_through
+from fedecomp.plan.conjugacy import is_of_matrix, products_of, spread_of, statistic_through
 from fedecomp.plan.elimination import Step, eliminate, settle_lag
 from fedecomp.plan.explain import Explanation, explain
 from fedecomp.plan.neighbours import is_temporal
@@ -18,6 +18,7 @@ __all__ = [
     "Step",
     "eliminate",
     "explain",
+    "is_of_matrix",
     "is_temporal",
     "make_plan",
     "node_dim",

@@ -1,9 +1,14 @@
-"""Which closed forms a continuous variable has, read off the links that it stands in."""
+"""Which closed forms a continuous variable has, read off the links that it stands in.
+
+A variable is *conjugate* if log P is linear in a few statistics of it, and these are those of a known family. It is
+*Gaussian* if log P is quadratic in it: it stands only in Gaussian factors, as their value or affinely in their mean.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fedecomp.families import (
     LOG,
@@ -18,16 +23,47 @@ from fedecomp.families import (
 )
 from fedecomp.families.builtin import SPREADS
 from fedecomp.families.family import Product
-from fedecomp.graph import Factor, Graph, Link, Variable, current, form_of, interacts, lagged, selection
+from fedecomp.graph import (
+    Factor,
+    Graph,
+    Link,
+    Variable,
+    current,
+    form_of,
+    interacts,
+    lagged,
+    selection,
+    with_references,
+)
 from fedecomp.tensors import is_plate
 
 
-def spread_of(factor: Factor) -> tuple[Link, Statistic, Statistic]:
-    """A Gaussian factor's spread, and the statistics of it that give the precision and (a multiple of) its log."""
-    name = next(name for name in factor.arguments if name != "loc")
+class Spread(NamedTuple):
+    """The argument of a Gaussian factor that is not its mean.
+
+    Attributes:
+        argument: NumPyro's name for it, such as "scale" or "covariance_matrix".
+        precision: The statistic of the link that is the precision.
+        log: The statistic that is the log determinant of a vector's precision, or the logarithm of a scalar's scale.
+    """
+
+    link: Link
+    argument: str
+    precision: Statistic
+    log: Statistic
+
+
+def spread_of(factor: Factor) -> Spread:
+    argument = next(name for name in factor.arguments if name != "loc")
+    link, exponent = factor.arguments[argument], SPREADS[argument]
     if factor.event_dims:
-        return factor.arguments[name], precision_matrix(SPREADS[name]), log_determinant(SPREADS[name])
-    return factor.arguments[name], power(SPREADS[name]), LOG
+        return Spread(link, argument, precision_matrix(exponent), log_determinant(exponent))
+    return Spread(link, argument, power(exponent), LOG)
+
+
+def is_of_matrix(statistic: Statistic) -> bool:
+    """Whether it is a statistic of a multivariate Normal's spread."""
+    return statistic.name in ("precision", "logdet")
 
 
 def products_of(factor: Factor) -> Sequence[Product]:
@@ -36,7 +72,10 @@ def products_of(factor: Factor) -> Sequence[Product]:
 
 
 def statistic_through(statistic: Statistic, link: Link, variable: Variable) -> Statistic | None:
-    """The statistic of a variable that this statistic of the link is linear in, if there is one."""
+    """The statistic of a variable that this statistic of the link is linear in, if there is one.
+
+    For the link c * sqrt(u), the power -2 is linear in u ** -1, and the logarithm in log u.
+    """
     form = form_of(link, variable.name)
     if form is None or form.exponent is None:
         return None
@@ -44,12 +83,15 @@ def statistic_through(statistic: Statistic, link: Link, variable: Variable) -> S
         # Logarithms and roots of a product only split where its factors are not negative.
         is_integer_power = statistic.name == "power" and statistic.exponent.is_integer()
         return power(statistic.exponent * form.exponent) if is_integer_power else None
-    if statistic.name in ("precision", "logdet"):
+    if is_of_matrix(statistic):
         if variable.support.event_dim == 2:
-            whole = form.exponent == 1 and form.uniform and form.whole_axes >= 2
-            return statistic if whole else None
-        if not set(selection(link, variable.name)[0].shape[-2:]) <= {1}:
+            # The variable must be the matrix itself, times a scalar at most.
+            is_whole = form.exponent == 1 and form.uniform and form.whole_axes >= 2
+            return statistic if is_whole else None
+        selected, _ = selection(link, variable.name)
+        if not set(selected.shape[-2:]) <= {1}:
             return None
+        # It is a scalar that multiplies the matrix.
         return LOG if statistic.name == "logdet" else power(statistic.exponent * form.exponent)
     if statistic.name == "power":
         return power(statistic.exponent * form.exponent)
@@ -58,43 +100,51 @@ def statistic_through(statistic: Statistic, link: Link, variable: Variable) -> S
     return statistic if form.plain and form.whole_axes >= statistic.reduces else None
 
 
-def _demands(factor: Factor, variable: Variable) -> Iterator[Statistic | None]:
-    """The statistics of the variable in this factor's log density; None wherever it enters some other way."""
-    name = variable.name
-    if factor.family is None or lagged(name) in factor.parents:
-        yield None
-    elif factor.gaussian:
-        spread, *statistics = spread_of(factor)
-        if factor.variable is variable or name in factor.arguments["loc"].inputs:
-            yield None
-        yield from (statistic_through(statistic, spread, variable) for statistic in statistics)
-    else:
-        holders = {key for key, link in factor.arguments.items() if name in link.inputs}
-        holders |= {VALUE} if factor.variable is variable else set()
-        for _, product in products_of(factor):
-            keys = [key for key in product if holders.intersection([key] if isinstance(key, str) else key)]
-            for key in keys:
-                if len(keys) > 1 or not isinstance(key, str):
-                    yield None
-                else:
-                    yield (
-                        product[key]
-                        if key == VALUE
-                        else statistic_through(product[key], factor.arguments[key], variable)
-                    )
+def _statistics_in(factor: Factor, variable: Variable) -> Sequence[Statistic | None]:
+    """The statistics of the variable that the factor's log density is linear in; None for any other dependence."""
+    if factor.family is None or lagged(variable.name) in factor.parents:
+        return [None]
+    if not factor.gaussian:
+        return [found for product in products_of(factor) for found in _statistics_in_product(product, factor, variable)]
+    if factor.variable is variable or variable.name in factor.arguments["loc"].inputs:
+        return [None]
+    spread = spread_of(factor)
+    return [statistic_through(statistic, spread.link, variable) for statistic in (spread.precision, spread.log)]
+
+
+def _statistics_in_product(product: Product, factor: Factor, variable: Variable) -> list[Statistic | None]:
+    """A product is linear in a statistic only if the variable stands in one of its factors, and there alone."""
+
+    def reads(key: str | tuple[str, ...]) -> bool:
+        if not isinstance(key, str):
+            return any(map(reads, key))
+        return factor.variable is variable if key == VALUE else variable.name in factor.arguments[key].inputs
+
+    _, statistics = product
+    keys = list(filter(reads, statistics))
+    if not keys:
+        return []
+    key = keys[0]
+    if len(keys) > 1 or not isinstance(key, str):
+        return [None]
+    if key == VALUE:
+        return [statistics[key]]
+    return [statistic_through(statistics[key], factor.arguments[key], variable)]
 
 
 def _conjugate(graph: Graph, variable: Variable) -> Conjugate | None:
     statistics: dict[Statistic, None] = {}
-    for demand in (demand for factor in graph.touching[variable.name] for demand in _demands(factor, variable)):
-        if demand is None:
-            return None
-        statistics[demand] = None
+    for factor in graph.touching[variable.name]:
+        for statistic in _statistics_in(factor, variable):
+            if statistic is None:
+                return None
+            statistics[statistic] = None
     return find_conjugate(variable.support, statistics)
 
 
 def _steps_in(link: Link, name: str) -> list[str]:
-    return [step for step in (name, lagged(name)) if step in link.inputs]
+    """The names by which the link reads a variable: in the present, at the step before, both or neither."""
+    return [reference for reference in with_references(name) if reference in link.inputs]
 
 
 def _is_gaussian(graph: Graph, variable: Variable) -> bool:
@@ -102,12 +152,14 @@ def _is_gaussian(graph: Graph, variable: Variable) -> bool:
     if not support_of(variable.support).is_real or (variable.mask is not None and not variable.shared):
         return False
     for factor in graph.touching[variable.name]:
-        if not factor.gaussian or _steps_in(spread_of(factor)[0], variable.name):
+        if not factor.gaussian or _steps_in(spread_of(factor).link, variable.name):
             return False
         loc = factor.arguments["loc"]
         steps = _steps_in(loc, variable.name)
         forms = [form_of(loc, step) for step in steps]
-        if not all(form and form.affine for form in forms) or (len(steps) == 2 and interacts(loc, *steps)):
+        if not all(form and form.affine for form in forms):
+            return False
+        if len(steps) == 2 and interacts(loc, *steps):
             return False
     return True
 
@@ -138,8 +190,11 @@ def is_local(graph: Graph, name: str) -> bool:
 def regressors(graph: Graph, loc: Link, first: Sequence[str] = ()) -> list[str]:
     """Local real variables that the mean is jointly affine in, starting with `first`."""
     found = list(first)
-    for name in graph.ordered(n for n in loc.inputs.difference(first) if not is_plate(n) and is_local(graph, n)):
-        form = None if graph[name].integer or graph[name].states else form_of(loc, name)
+    candidates = [name for name in loc.inputs.difference(first) if not is_plate(name) and is_local(graph, name)]
+    for name in graph.ordered(candidates):
+        if graph[name].integer or graph[name].states:
+            continue
+        form = form_of(loc, name)
         if form and form.affine and not any(interacts(loc, name, other) for other in found):
             found.append(name)
     return found
@@ -147,7 +202,13 @@ def regressors(graph: Graph, loc: Link, first: Sequence[str] = ()) -> list[str]:
 
 @dataclass(frozen=True)
 class Conjugacy:
-    """The closed forms that the graph allows, whatever Q is."""
+    """The closed forms that the graph allows, whatever Q is.
+
+    Attributes:
+        conjugates: The posterior family of each conjugate variable.
+        gaussian: The Gaussian variables. No two local ones are multiplied with each other.
+        elementwise: Those among them whose elements are independent given all else, and so need no linear solve.
+    """
 
     conjugates: Mapping[str, Conjugate]
     gaussian: frozenset[str]
@@ -158,11 +219,12 @@ class Conjugacy:
         continuous = [v for v in graph.variables.values() if not v.is_data and not v.states]
         gaussian = {v.name for v in continuous if v.shared and _is_gaussian(graph, v)}
         local: list[str] = []
-        # Of two local Gaussians that are multiplied, one must be taken by value; a latent has first claim to a closed
-        # form.
-        for variable in sorted((v for v in continuous if not v.shared), key=lambda v: v.role == "param"):
-            if _is_gaussian(graph, variable) and not any(multiplied(graph, variable.name, other) for other in local):
+        # Of two local Gaussians that are multiplied, only one has a closed form. Latents have the first claim to it.
+        candidates = [v for v in continuous if not v.shared and _is_gaussian(graph, v)]
+        for variable in sorted(candidates, key=lambda v: v.role == "param"):
+            if not any(multiplied(graph, variable.name, other) for other in local):
                 local.append(variable.name)
         gaussian.update(local)
-        conjugates = {v.name: found for v in continuous if (found := _conjugate(graph, v))}
-        return cls(conjugates, frozenset(gaussian), frozenset(n for n in gaussian if _is_elementwise(graph, n)))
+        conjugates = {v.name: family for v in continuous if (family := _conjugate(graph, v))}
+        elementwise = {name for name in gaussian if _is_elementwise(graph, name)}
+        return cls(conjugates, frozenset(gaussian), frozenset(elementwise))

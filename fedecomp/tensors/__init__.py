@@ -1,6 +1,7 @@
 """Arrays with named dimensions, and their contraction."""
 
-from fedecomp.tensors.contraction import First, Index, Ones, Operand, contract, gather
+from fedecomp.tensors.contraction import contract
+from fedecomp.tensors.indexing import gather
 from fedecomp.tensors.matrices import few_at_a_time, inverse_logdet, invert
 from fedecomp.tensors.named import (
     SAMPLE,
@@ -9,6 +10,7 @@ from fedecomp.tensors.named import (
     add_nested,
     canonical,
     is_axis,
+    is_node,
     is_plate,
     is_state,
     lift,
@@ -26,7 +28,9 @@ from fedecomp.tensors.numerics import (
     materialised,
     reciprocal,
     safe_log,
+    unfused,
 )
+from fedecomp.tensors.operands import First, Index, Ones, Operand
 from fedecomp.tensors.sharing import sharing
 from fedecomp.tensors.slabs import Exponential
 
@@ -50,6 +54,7 @@ __all__ = [
     "inverse_logdet",
     "invert",
     "is_axis",
+    "is_node",
     "is_plate",
     "is_state",
     "lift",
@@ -63,4 +68,5 @@ __all__ = [
     "safe_log",
     "sharing",
     "sizes_of",
+    "unfused",
 ]

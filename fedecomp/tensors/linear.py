@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jax import lax
 
 from fedecomp.tensors.contraction import contract
 from fedecomp.tensors.named import Tensor, canonical, multiply, sizes_of
+from fedecomp.tensors.numerics import Array
 
 MATRIX = ("%0", "%1")
 
@@ -43,20 +43,25 @@ def joined(tensors: Sequence[Tensor], axis: str) -> Tensor:
 
 
 def scan(
-    step: Callable[..., Any], start: dict[str, int], inputs: Sequence[Tensor], time: str, reverse: bool = False
-) -> Any:
-    """Run `carry, outputs = step(carry, *inputs at t)` along `time`, from a carry of zeros with the axes `start`."""
+    step: Callable[..., tuple[Tensor, Sequence[Tensor]]],
+    start: dict[str, int],
+    inputs: Sequence[Tensor],
+    time: str,
+    reverse: bool = False,
+) -> list[Tensor]:
+    """Run `carry, outputs = step(carry, *inputs at t)` along `time`, and give the outputs of all steps.
+
+    The carry starts as zeros with the axes `start`, and with all dimensions that the inputs broadcast along.
+    """
     sizes = sizes_of(inputs)
-    shape = start | {dim: sizes[dim] for dim in canonical(sizes) if dim != time and dim not in MATRIX}
-    others = [tuple(dim for dim in tensor.dims if dim != time) for tensor in inputs]
-    arrays = [
-        t.expand({time: sizes[time]} | {d: t.sizes[d] for d in dims}).data
-        for t, dims in zip(inputs, others, strict=True)
-    ]
+    carry_sizes = start | {dim: sizes[dim] for dim in canonical(sizes) if dim != time and dim not in MATRIX}
+    step_dims = [tuple(dim for dim in tensor.dims if dim != time) for tensor in inputs]
+    time_first = [tensor.expand({time: sizes[time]} | tensor.sizes).data for tensor in inputs]
 
-    def body(carry: Tensor, slices: Sequence[Any]) -> Any:
-        carry, outputs = step(carry, *map(Tensor, slices, others))
-        return carry.expand(shape), outputs
+    def body(carry: Tensor, slices: Sequence[Array]) -> tuple[Tensor, Sequence[Tensor]]:
+        carry, outputs = step(carry, *map(Tensor, slices, step_dims))
+        return carry.expand(carry_sizes), outputs
 
-    outputs = lax.scan(body, Tensor(jnp.zeros(list(shape.values())), tuple(shape)), arrays, reverse=reverse)[1]
+    zeros = Tensor(jnp.zeros(list(carry_sizes.values())), tuple(carry_sizes))
+    _, outputs = lax.scan(body, zeros, time_first, reverse=reverse)
     return [Tensor(output.data, (time, *output.dims)) for output in outputs]

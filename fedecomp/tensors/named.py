@@ -1,8 +1,15 @@
 """Arrays with named dimensions.
 
-A dimension's first character gives its kind. `@` is a plate (`@` alone, the samples). `#` is an axis of a variable's
-own value, and `%` an axis that lives inside one product. Anything else is a *state*: a discrete variable's value, or
-with `~` a quadrature node. States are averaged under Q; plates and axes are summed.
+A dimension's first character gives its kind:
+
+    "@"         the samples
+    "@time"     a plate
+    "#channel"  an axis of a variable's own value
+    "%0"        an axis that lives inside one product, such as a matrix's rows
+    "z"         a *state*: the value of a discrete variable
+    "~u"        also a state: the quadrature node of a continuous one
+
+States are averaged under Q; plates and axes are summed.
 """
 
 from __future__ import annotations
@@ -10,13 +17,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
-from fedecomp.tensors.numerics import materialised
+from fedecomp.tensors.numerics import Array, materialised
 
 SAMPLE = "@"
 # A reduction over this few slices is written out, which fuses with its neighbours into one vectorised loop.
@@ -40,6 +47,11 @@ def is_axis(dim: str) -> bool:
     return dim[0] in "#%"
 
 
+def is_node(dim: str) -> bool:
+    """Whether it is the state of a continuous variable, which runs over its quadrature nodes."""
+    return dim[0] == "~"
+
+
 def is_state(dim: str) -> bool:
     return dim[0] not in "@#%"
 
@@ -54,17 +66,17 @@ def canonical(dims: Iterable[str]) -> tuple[str, ...]:
 class Tensor:
     """An array that is constant along every dimension that it lacks."""
 
-    data: Any
+    data: Array
     dims: tuple[str, ...] = field(default=(), metadata={"static": True})
 
     @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.dims, self.data.shape, strict=True))
 
-    def map(self, function: Callable[[Any], Any]) -> Tensor:
+    def map(self, function: Callable[[Array], Array]) -> Tensor:
         return Tensor(function(self.data), self.dims)
 
-    def astype(self, dtype: Any) -> Tensor:
+    def astype(self, dtype: DTypeLike) -> Tensor:
         return self if self.data.dtype == dtype else Tensor(lax.convert_element_type(self.data, dtype), self.dims)
 
     def scale(self, number: float) -> Tensor:
@@ -73,7 +85,7 @@ class Tensor:
     def rename(self, names: Mapping[str, str]) -> Tensor:
         return Tensor(self.data, tuple(names.get(d, d) for d in self.dims))
 
-    def array(self, dims: Sequence[str]) -> Any:
+    def array(self, dims: Sequence[str]) -> Array:
         """The data with its axes in the order of `dims`, and of length 1 where it lacks one."""
         order = [self.dims.index(d) for d in dims if d in self.dims]
         assert len(order) == len(self.dims), (self.dims, dims)
@@ -86,7 +98,7 @@ class Tensor:
         data = self.array(dims)
         return Tensor(data if data.shape == shape else lax.broadcast_in_dim(data, shape, range(len(dims))), dims)
 
-    def _reduce(self, reduction: Callable[..., Any], operation: Callable[..., Any], dims: Iterable[str]) -> Tensor:
+    def _reduce(self, reduction: Callable[..., Array], operation: Callable[..., Array], dims: Iterable[str]) -> Tensor:
         gone = set(dims).intersection(self.dims)
         if not gone:
             return self
@@ -96,14 +108,13 @@ class Tensor:
             return Tensor(reduction(tensor.data, axes), tuple(d for d in self.dims if d not in gone))
 
         def unrolled(tensor: Tensor) -> Tensor:
-            return _fold(operation, [tensor.at(self.dims[axes[0]], i) for i in range(size)]).map(materialised)
+            return _fold(operation, [tensor.at(self.dims[axes[0]], i) for i in range(length)]).map(materialised)
 
-        size = self.data.shape[axes[0]]
-        return (
-            either(unrolled, plain, self)
-            if len(axes) == 1 and size <= UNROLLED < self.data.size / size / UNROLLED
-            else plain(self)
-        )
+        length = self.data.shape[axes[0]]
+        is_short = len(axes) == 1 and length <= UNROLLED
+        if is_short and self.data.size > length * UNROLLED**2:
+            return either(unrolled, plain, self)
+        return plain(self)
 
     def sum(self, dims: Iterable[str]) -> Tensor:
         return self._reduce(lax.reduce_sum, lax.add, dims)
@@ -111,11 +122,15 @@ class Tensor:
     def max(self, dims: Iterable[str]) -> Tensor:
         return self._reduce(lax.reduce_max, lax.max, dims)
 
-    def at(self, dim: str, index: Any) -> Tensor:
+    def at(self, dim: str, index: int | Array) -> Tensor:
+        """The slice at one position of `dim`, without that dimension."""
         if dim not in self.dims:
             return self
-        take = lax.index_in_dim if isinstance(index, int) else lax.dynamic_index_in_dim
-        return Tensor(take(self.data, index, self.dims.index(dim), False), tuple(d for d in self.dims if d != dim))
+        if isinstance(index, int):
+            data = lax.index_in_dim(self.data, index, self.dims.index(dim), keepdims=False)
+        else:
+            data = lax.dynamic_index_in_dim(self.data, index, self.dims.index(dim), keepdims=False)
+        return Tensor(data, tuple(d for d in self.dims if d != dim))
 
     def between(self, dim: str, start: int, end: int) -> Tensor:
         return Tensor(lax.slice_in_dim(self.data, start, end, axis=self.dims.index(dim)), self.dims)
@@ -124,9 +139,10 @@ class Tensor:
 def either(fast: Callable[..., Tensor], plain: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Compute by `fast` and differentiate by `plain`, its equal: the gradient of a slice is a costly pad."""
 
-    def jvp(primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    def jvp(primals: Sequence[Tensor], tangents: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         result = fast(*primals)
-        return result, jax.jvp(plain, primals, tangents)[1].expand(result.sizes)
+        _, tangent = jax.jvp(plain, primals, tangents)
+        return result, tangent.expand(result.sizes)
 
     function = jax.custom_jvp(fast)
     function.defjvp(jvp)
@@ -137,7 +153,7 @@ def sizes_of(tensors: Iterable[Tensor]) -> dict[str, int]:
     return {dim: size for tensor in tensors for dim, size in tensor.sizes.items()}
 
 
-def lift(function: Callable[..., Any], *tensors: Tensor) -> Tensor:
+def lift(function: Callable[..., Array], *tensors: Tensor) -> Tensor:
     """Apply an elementwise function across names, in the largest operand's layout."""
     ordered = sorted(tensors, key=lambda t: -t.data.size)
     dims = tuple(dict.fromkeys(d for t in ordered for d in t.dims))
@@ -146,7 +162,9 @@ def lift(function: Callable[..., Any], *tensors: Tensor) -> Tensor:
     return Tensor(function(*(t.array(dims) for t in tensors)), dims)
 
 
-def _fold(operation: Callable[[Any, Any], Any], tensors: Iterable[Tensor]) -> Tensor:
+def _fold(operation: Callable[..., Array], tensors: Iterable[Tensor]) -> Tensor:
+    """Combine the tensors elementwise, the smallest first, so that little is broadcast early."""
+
     def pair(a: Tensor, b: Tensor) -> Tensor:
         dtype = jnp.promote_types(a.data.dtype, b.data.dtype)
         return lift(operation, a.astype(dtype), b.astype(dtype))
@@ -163,7 +181,10 @@ def add_nested(tensors: Iterable[Tensor]) -> list[Tensor]:
     groups: list[list[Tensor]] = []
     for tensor in sorted(tensors, key=lambda t: (-t.data.size, -len(t.dims))):
         host = next((group for group in groups if set(tensor.dims) <= set(group[0].dims)), None)
-        groups.append([tensor]) if host is None else host.append(tensor)
+        if host is None:
+            groups.append([tensor])
+        else:
+            host.append(tensor)
     return list(map(add, groups))
 
 

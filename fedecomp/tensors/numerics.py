@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
 @jax.custom_jvp
-def _vector_log(x: Any) -> Any:
+def _vector_log(x: Array) -> jax.Array:
     """log of positive, finite float64s, right to rounding, in arithmetic that vectorises.
 
     With x = m 2^e and m within a factor sqrt(2) of 1: log x = e log 2 + 2 atanh((m - 1) / (m + 1)).
@@ -40,45 +40,63 @@ def _vector_log(x: Any) -> Any:
 _vector_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
 
 
-def _is_slow_in_xla(x: Any) -> bool:
+def _is_slow_in_xla(x: Array) -> bool:
     return _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE
 
 
-def log_above(x: Any, least: float) -> Any:
+def log_above(x: Array, least: float) -> jax.Array:
     """log x where x is above `least`, and LOG_ZERO elsewhere, also at NaN. It is a little faster than `safe_log`."""
     return jnp.where(x > least, _vector_log(x) if _is_slow_in_xla(x) else lax.log(x), LOG_ZERO)
 
 
-def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
-    """By Estrin's scheme, whose products do not wait for one another."""
-    terms: list[Any] = [x.dtype.type(c) for c in coefficients]
+def _polynomial(coefficients: Sequence[float], x: Array) -> jax.Array:
+    """The sum of coefficients[k] x^k, by Estrin's scheme, whose products do not wait for one another."""
+    terms = [x.dtype.type(coefficient) for coefficient in coefficients]
     while len(terms) > 1:
-        terms = [lax.add(a, lax.mul(b, x)) for a, b in zip(terms[::2], terms[1::2], strict=False)] + terms[-1:] * (
-            len(terms) % 2
-        )
+        paired = [lax.add(low, lax.mul(high, x)) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        unpaired = terms[2 * len(paired) :]
+        terms = paired + unpaired
         x = lax.mul(x, x)
     return terms[0]
 
 
-def safe_log(x: Any) -> Any:
+def safe_log(x: Array) -> jax.Array:
     """log x, with LOG_ZERO and no gradient at 0."""
     if _is_slow_in_xla(x):
+        # x - x turns an infinite x, for which `_vector_log` would give a finite number, into NaN.
         return jnp.where(x > 0, _vector_log(x) + (x - x), jnp.where(x == 0, LOG_ZERO, np.nan))
     zero = lax.eq(x, x.dtype.type(0))
     return lax.select(zero, lax.full_like(x, LOG_ZERO), lax.log(lax.select(zero, lax.full_like(x, 1), x)))
 
 
-def _shifted(x: Any) -> tuple[Any, Any, Any]:
-    """y = x + 10 where x is under 10, so that asymptotic series hold; x (x + 1) ... (y - 1), and its derivative."""
+class _Shifted(NamedTuple):
+    """Gamma(x) = Gamma(y) / product, where y is large enough for asymptotic series.
+
+    Attributes:
+        y: x + 10 where x is under 10, and else x.
+        product: x (x + 1) ... (y - 1).
+        slope: The product's derivative in x.
+    """
+
+    y: jax.Array
+    product: jax.Array
+    slope: jax.Array
+
+
+def _shifted(x: Array) -> _Shifted:
     small = jnp.minimum(x, 10.0)
     pairs = small * (small + 9)  # (x + i)(x + 9 - i) = pairs + i (9 - i)
     product = np.polynomial.Polynomial.fromroots([-i * (9 - i) for i in range(5)])
     value, slope = (_polynomial(p.coef.astype(float).tolist(), pairs) for p in (product, product.deriv()))
-    return jnp.where(x < 10, x + 10, x), jnp.where(x < 10, value, 1), jnp.where(x < 10, slope * (2 * small + 9), 0)
+    return _Shifted(
+        y=jnp.where(x < 10, x + 10, x),
+        product=jnp.where(x < 10, value, 1),
+        slope=jnp.where(x < 10, slope * (2 * small + 9), 0),
+    )
 
 
 @jax.jit
-def digamma(x: Any) -> Any:
+def digamma(x: Array) -> jax.Array:
     """For x > 0. JAX's also covers negative x, at ten times the cost."""
     y, product, slope = _shifted(x)
     series = _polynomial([0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))], y**-2)
@@ -87,7 +105,7 @@ def digamma(x: Any) -> Any:
 
 @jax.custom_jvp
 @jax.jit
-def log_gamma(x: Any) -> Any:
+def log_gamma(x: Array) -> jax.Array:
     """For x > 0, by Stirling's series."""
     y, product, _ = _shifted(x)
     series = _polynomial([b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)], y**-2) / y
@@ -98,7 +116,7 @@ log_gamma.defjvps(lambda tangent, _, x: tangent * digamma(x))
 
 
 @jax.custom_jvp
-def materialised(x: Any) -> Any:
+def materialised(x: Array) -> jax.Array:
     """x, computed once.
 
     XLA copies cheap arithmetic into every loop that reads its result, also where that is broadcast, and folds a
@@ -112,6 +130,14 @@ def materialised(x: Any) -> Any:
 materialised.defjvps(lambda tangent, *_: tangent)
 
 
-def reciprocal(x: Any) -> Any:
+def unfused(x: Array) -> jax.Array:
+    """x, kept out of a sum that follows. XLA would fuse it into the reduction, which is several times slower.
+
+    A selection is the one operation that it does not take in.
+    """
+    return jnp.where(x == 0, 0, x)
+
+
+def reciprocal(x: Array) -> jax.Array:
     """1 / x, and 0 at 0: an impossible state has no weight."""
     return lax.select(lax.eq(x, x.dtype.type(0)), x, lax.div(x.dtype.type(1), x))

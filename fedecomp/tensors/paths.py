@@ -1,4 +1,8 @@
-"""The order in which to contract tensors two at a time."""
+"""The order in which to contract tensors two at a time.
+
+A *group* is a set of operands that have been contracted into one tensor. A few groups are ordered by dynamic
+programming over all ways to split them in two. More are first joined greedily.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,30 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-# Up to this many operands the cheapest order is found; more are first joined greedily.
+# Up to this many groups the cheapest order is found.
 _EXHAUSTIVE = 6
 # Multiplications that a matrix product does in the time of one elementwise operation.
 _MATRIX_SPEEDUP = 16
 
 Dims = frozenset[str]
+Group = frozenset[int]
+
+
+class _Order(NamedTuple):
+    cost: float
+    joins: tuple[tuple[Group, Group], ...]
 
 
 def _cost(a: Dims, b: Dims, kept: Dims, sizes: Mapping[str, int]) -> float:
+    """The time to contract two tensors into one over `kept`, in elementwise operations."""
+
     def cells(dims: Dims) -> int:
         return math.prod(sizes[dim] for dim in dims)
 
-    if cells(a - b) > 1 and cells(b - a) > 1 and cells(a & b & kept) == 1:
+    is_one_matrix_product = cells(a - b) > 1 and cells(b - a) > 1 and cells(a & b & kept) == 1
+    if is_one_matrix_product:
         return cells(a | b) / _MATRIX_SPEEDUP + cells(kept) + (cells(a) + cells(b)) / 2
     return cells(a | b) + cells(kept)
 
@@ -28,40 +42,37 @@ def _cost(a: Dims, b: Dims, kept: Dims, sizes: Mapping[str, int]) -> float:
 def cheapest_path(
     operands: tuple[Dims, ...], keep: Dims, shape: tuple[tuple[str, int], ...]
 ) -> Sequence[tuple[int, int]]:
-    """Pairs of positions to contract. Each result takes the next free position."""
+    """The pairs to contract, by number. The operands are numbered from 0, and each result takes the next number."""
     sizes = dict(shape)
+    numbers = {frozenset([i]): i for i in range(len(operands))}
     path: list[tuple[int, int]] = []
 
     @functools.cache
-    def left(group: frozenset[int]) -> Dims:
+    def dims_of(group: Group) -> Dims:
         """The dimensions that remain when these operands have been contracted."""
         inside = frozenset().union(*(operands[i] for i in group))
         return inside & keep.union(*(dims for i, dims in enumerate(operands) if i not in group))
 
-    def join(a: frozenset[int], b: frozenset[int]) -> float:
-        return _cost(left(a), left(b), left(a | b), sizes)
+    def cost_of(a: Group, b: Group) -> float:
+        return _cost(dims_of(a), dims_of(b), dims_of(a | b), sizes)
 
-    groups = {frozenset([i]): i for i in range(len(operands))}
-
-    def record(a: frozenset[int], b: frozenset[int]) -> None:
-        path.append((groups.pop(a), groups.pop(b)))
-        groups[a | b] = len(operands) + len(path) - 1
-
-    while len(groups) > _EXHAUSTIVE:
-        record(*min(itertools.combinations(groups, 2), key=lambda pair: join(*pair)))
+    def join(a: Group, b: Group) -> None:
+        path.append((numbers.pop(a), numbers.pop(b)))
+        numbers[a | b] = len(operands) + len(path) - 1
 
     @functools.cache
-    def best(members: tuple[frozenset[int], ...]) -> tuple[float, tuple[tuple[frozenset[int], frozenset[int]], ...]]:
-        options = []
-        for count in range(1, len(members)):
-            for second in itertools.combinations(members[1:], count):
-                first = tuple(member for member in members if member not in second)
-                pair = frozenset().union(*first), frozenset().union(*second)
-                options.append(
-                    (best(first)[0] + best(second)[0] + join(*pair), (*best(first)[1], *best(second)[1], pair))
-                )
-        return min(options, key=lambda option: option[0], default=(0, ()))
+    def cheapest(groups: tuple[Group, ...]) -> _Order:
+        orders = []
+        for count in range(1, len(groups)):
+            for second in itertools.combinations(groups[1:], count):
+                first = tuple(group for group in groups if group not in second)
+                left, right = cheapest(first), cheapest(second)
+                last = frozenset().union(*first), frozenset().union(*second)
+                orders.append(_Order(left.cost + right.cost + cost_of(*last), (*left.joins, *right.joins, last)))
+        return min(orders, key=lambda order: order.cost, default=_Order(0, ()))
 
-    for pair in best(tuple(groups))[1]:
-        record(*pair)
+    while len(numbers) > _EXHAUSTIVE:
+        join(*min(itertools.combinations(numbers, 2), key=lambda pair: cost_of(*pair)))
+    for pair in cheapest(tuple(numbers)).joins:
+        join(*pair)
     return path

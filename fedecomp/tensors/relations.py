@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors.contraction import First
 from fedecomp.tensors.named import Tensor, multiply
+from fedecomp.tensors.operands import First
 
 
 @jax.tree_util.register_dataclass

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,11 @@ import numpy as np
 from jax import lax
 
 from fedecomp.tensors.named import Tensor, lift, sizes_of
+from fedecomp.tensors.numerics import unfused
 
 _SLAB_CELLS = 2**19
 
+# Takes one slab of a tensor.
 Cut = Callable[[Tensor], Tensor]
 
 
@@ -33,13 +34,15 @@ class Exponential:
 
     def built(self) -> Tensor:
         whole = lift(lambda *logs: jnp.exp(jnp.minimum(functools.reduce(jnp.add, logs), 0)), *self.logs)
-        # The selection keeps XLA from taking the exponential into a sum, where it is several times slower.
-        return whole.map(lambda x: jnp.where(x == 0, 0, x))
+        return whole.map(unfused)
 
     def contracted(self, partial_sum: Callable[[list[Tensor], Cut], Tensor], keep: Collection[str]) -> Tensor:
-        """Put together `partial_sum(tensors whose product is a slab of this, cut)` over all slabs.
+        """A contraction with this operand, put together from those of its slabs.
 
-        `cut` takes the same slab of any other tensor.
+        Args:
+            partial_sum: Contracts one slab. It gets tensors whose product is that slab of this operand, and a function
+                that cuts the same slab from any other tensor.
+            keep: The dimensions of the result. If `along` is one, the slabs are set side by side, and else added.
         """
         sizes, along = sizes_of(self.logs), self.along
         length = sizes[along]
@@ -47,7 +50,7 @@ class Exponential:
         if width >= length:
             return partial_sum([self.built()], lambda tensor: tensor)
 
-        def slab(begin: Any) -> tuple[Any, Tensor]:
+        def slab(begin: jax.Array) -> tuple[jax.Array, Tensor]:
             start = jnp.minimum(begin, length - width)  # The last slab overlaps the one before it.
 
             def cut(tensor: Tensor) -> Tensor:
@@ -60,12 +63,13 @@ class Exponential:
             return start, partial_sum([part] if along in keep else [part, is_new], cut)
 
         @jax.checkpoint  # A gradient builds each slab again, where it would otherwise store them all.
-        def gather(total: Any, begin: Any) -> tuple[Any, None]:
+        def collect(total: jax.Array, begin: jax.Array) -> tuple[jax.Array, None]:
             start, part = slab(begin)
             if along in keep:
                 return lax.dynamic_update_slice_in_dim(total, part.data, start, part.dims.index(along)), None
             return total + part.data, None
 
-        one = jax.eval_shape(slab, 0)[1]
+        _, one = jax.eval_shape(slab, 0)
         zeros = jnp.zeros([length if dim == along else n for dim, n in one.sizes.items()], one.data.dtype)
-        return Tensor(lax.scan(gather, zeros, np.arange(0, length, width))[0], one.dims)
+        total, _ = lax.scan(collect, zeros, np.arange(0, length, width))
+        return Tensor(total, one.dims)

@@ -67,7 +67,7 @@ def pooling(scope: Scope, axes: Iterable[Axis], sizes: Mapping[str, int]) -> lis
     matrices: list[Operand] = []
     for axis in (axis for axis in axes if axis.pooled):
         size, mask = (scope.sizes if is_plate(axis.dim) else sizes)[axis.dim], scope.batch.weights.get(axis.dim)
-        start, length = Tensor(np.int64(0)), Tensor(np.int64(size))
+        start, length = Tensor(np.array(0, np.int64)), Tensor(np.array(size, np.int64))
         if mask is not None and scope.batch.excerpt is not None:
             start, length = scope.batch.excerpt.start, scope.batch.excerpt.total
         elif mask is not None:

@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density.energy import Potential
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
+from fedecomp.density.state import Potential
 from fedecomp.graph import is_lagged
 from fedecomp.inference.free_energy import cross_entropy_term, entropy_term
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
@@ -70,7 +70,7 @@ def _term(network: Network, scope: Scope, split: Split) -> Tensor:
     if split.kind == "entropy":
         return _entropy(scope, split, keep, runs)
     density = network.densities[factor]
-    known = scope.constants.get(density, ())
+    known = scope.constants.potentials.get(density, [])
     if len(density.terms) > 1 and _can_reuse(scope, known, split):
         weights = scope.outside(factor.variable.plates, ())
         return add(

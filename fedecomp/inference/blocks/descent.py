@@ -104,8 +104,8 @@ class DescentBlock(ContinuousBlock):
         def objective(coordinates: Coordinates) -> tuple[Array, Array]:
             trial = scope.updated(self._posterior(scope, coordinates))
             energy = add([cross_entropy_term(trial, terms), *entropy_terms(trial, self.names)])
-            energy = energy.expand({SAMPLE: samples}).data.astype(np.float64)
-            return energy.sum(), energy
+            energies = energy.expand({SAMPLE: samples}).data.astype(np.float64)
+            return energies.sum(), energies
 
         def by_element(by_sample: Array) -> Array:
             return Tensor(by_sample, (SAMPLE,)).array(dims)

@@ -10,9 +10,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from fedecomp.density.energy import Potential, plates_of
+from fedecomp.density.energy import plates_of
 from fedecomp.density.scope import Scope
-from fedecomp.density.state import Cliques, Posterior
+from fedecomp.density.state import Cliques, Posterior, Potential
 from fedecomp.graph import Variable
 from fedecomp.inference.block import Block, by_sample, outer_shape
 from fedecomp.tensors import Array, Tensor, multiply, reciprocal

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Self
 
-from fedecomp.density.energy import Potential, without_lag
+from fedecomp.density.energy import without_lag
 from fedecomp.density.monomials import Density
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
-from fedecomp.density.state import LogTerm, Posterior
+from fedecomp.density.state import LogTerm, Posterior, Potential
 from fedecomp.errors import LimitError
 from fedecomp.graph import Graph, current
 from fedecomp.inference.block import Diagnostics, Mode, Update, continuous_blocks, merged

@@ -76,7 +76,7 @@ def _needs_seed(plan: Plan, name: str, given: Collection[str]) -> bool:
     graph = plan.graph
     children = [factor for factor in graph.children(name) if factor.variable.name != name]
     for factor in children:
-        telling = factor.parents - spread_of(factor)[0].inputs if factor.gaussian else factor.parents
+        telling = factor.parents - spread_of(factor).link.inputs if factor.gaussian else factor.parents
         if telling.intersection(given):
             return False
     if not plan.is_gaussian(name):

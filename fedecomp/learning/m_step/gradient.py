@@ -142,7 +142,7 @@ class GradientUpdate(Update):
 
     def _goes_on(self, search: _Search) -> Array:
         expected_gain = search.length * search.slope
-        is_measurable = expected_gain > self.resolution * abs(search.loss)
+        is_measurable = expected_gain > self.resolution * jnp.abs(search.loss)
         is_worthwhile = is_measurable | ((search.loss > _SWAMPED) & (expected_gain > 0))
         return (search.tries == 0) | ((search.tries < self.tries) & is_worthwhile)
 

@@ -42,7 +42,7 @@ def log_prior(network: Network, names: Sequence[str], smoothing: Smoothing, para
 
 def log_joint_of_chunk(
     network: Network, names: Sequence[str], chunk: Batch, posterior: Posterior, before: Parameters, params: Parameters
-) -> jax.Array:
+) -> Array:
     """One chunk's share of the nonseparable part. Its `posterior` was inferred under the parameters `before`."""
     scope = network.held(params, before, chunk, posterior)
     terms = [term for density in nonseparable(network, names) for term in density.learning]

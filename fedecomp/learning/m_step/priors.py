@@ -86,7 +86,7 @@ def _pseudo_observations(
     """Where they lie, and the `count` for `Conjugate.weak_prior`. A Gaussian observation counts a half."""
     name = variable.name
     proper = scope.plan.rule_of[name].posterior
-    is_spread = any(factor.gaussian and name in spread_of(factor)[0].inputs for factor in scope.graph.touching[name])
+    is_spread = any(factor.gaussian and name in spread_of(factor).link.inputs for factor in scope.graph.touching[name])
     is_probability = family.event_dims == 1 or support_of(variable.support).is_probability
     count: Array | float = smoothing.count
     if proper and (is_spread or not is_probability):

@@ -27,7 +27,7 @@ from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.learning.m_step.update import with_values
-from fedecomp.tensors import is_axis
+from fedecomp.tensors import Array, is_axis
 
 _Probe = Callable[..., list[jax.Array]]
 Jit = Callable[[_Probe], _Probe]
@@ -159,7 +159,7 @@ def _jacobian_products(scope: Scope, use: _Use, directions: jax.Array) -> jax.Ar
     draws = {dim: size for table in tables for dim, size in table.sizes.items() if not is_axis(dim)}
     draws |= use.density.factor.batch_dims
 
-    def entries(value: jax.Array) -> jax.Array:
+    def entries(value: jax.Array) -> Array:
         tensor = use.atom(scope.with_params(with_values(scope.params, {use.name: value})))
         return tensor.expand(draws | tensor.sizes).data.reshape(math.prod(draws.values()), -1)
 

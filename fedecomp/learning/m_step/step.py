@@ -134,7 +134,8 @@ def at_points(
 ) -> Parameters:
     """Parameters whose posteriors are points at these values. `widths` holds the width of each regression's blocks."""
     params = Parameters(dict(values), {}, {}, locations, scales)
-    moments, deviations = {}, {}
+    moments = {}
+    deviations: dict[str, Array] = {}
     for name, rule in plan.rule_of.items():
         if not rule.posterior:
             continue
