@@ -53,7 +53,7 @@ def main(folder, address, rank):
     # An E-step fails in one process. Both get its error, and store the step before.
     with pytest.MonkeyPatch.context() as patch:
         if rank == 1:
-            patch.setattr(Expectation, "_share", failing(Expectation._share, 8, MemoryError("No room.")))
+            patch.setattr(Expectation, "_run_part", failing(Expectation._run_part, 8, MemoryError("No room.")))
         with pytest.raises(MemoryError, match=r"^In process 1: No room\.$"):
             fit(9, checkpoint=folder / "fit")
     assert (fd.load(own).n_iter, fd.load(own).stop_reason) == (2, "unfinished")

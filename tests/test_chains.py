@@ -119,7 +119,7 @@ def test_sharp_emissions_of_a_single_chain_need_no_logarithms(compiled):
     params, x = hmm(simplex(rng, 11, 11), 0.02), rng.integers(11, size=(50, 1)) + 0.01
     energy = models.gaussian_hmm(11).with_params(params).free_energy([x])
     assert_allclose(energy, -exact_hmm(params, x).log_z, rtol=1e-9)
-    assert {mode for mode, _ in compiled} == {None, "fast"}
+    assert {mode for mode, _ in compiled} == {None, "scaled"}
 
 
 @pytest.mark.parametrize(("states", "steps"), [(5, 40), (100, 1000)])
@@ -139,7 +139,7 @@ def test_a_chain_on_logarithms_is_exact_without_a_table_of_all_pairs(states, ste
     stepped = fit(model, [x], init=params, fixed=fixed, smoothing=0, max_iter=1, tol=0).params["transition"]
     visits = expected.pairs.sum(1, keepdims=True)
     assert_allclose(stepped * visits, expected.pairs, rtol=1e-7, atol=1e-7)
-    assert "safe" in dict(compiled)
+    assert "log" in dict(compiled)
     assert max(scratch for _, scratch in compiled) < 8 * 100**2 * 1000 / 3
 
 

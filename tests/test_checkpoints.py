@@ -15,8 +15,7 @@ from scipy.sparse import csr_array
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.execution import corpus, layout
-from fedecomp.execution import stacks as batches
+from fedecomp.execution import buckets, corpus, stacks
 from fedecomp.learning.em import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -101,12 +100,12 @@ def test_a_checkpoint_resumes_in_any_layout(tmp_path, monkeypatch, steps, name):
     (model, X), options = FACTORISED[name], {"tol": 0, "random_state": 0, "checkpoint": tmp_path / "fit"}
     whole = model.fit(X, max_iter=5, tol=0, random_state=0)
     model.fit(X, max_iter=2, **options)
-    monkeypatch.setattr(batches, "_CORES", 1)
+    monkeypatch.setattr(stacks, "CORES", 1)
     model.fit(fd.batches([X[:7], X[7:50], X[50:]]), max_iter=3, **options)
-    monkeypatch.setattr(batches, "_CORES", 5)
+    monkeypatch.setattr(stacks, "CORES", 5)
     monkeypatch.setattr(corpus, "_SLAB", 50)
-    monkeypatch.setattr(layout, "_CHUNK", {"cpu": 2**11, "other": 2**11})
-    monkeypatch.setattr(layout, "_DENSE_SHARE", 1.0)
+    monkeypatch.setattr(buckets, "_CHUNK", {"cpu": 2**11, "other": 2**11})
+    monkeypatch.setattr(buckets, "_DENSE_SHARE", 1.0)
     assert_same_fit(model.fit(X, max_iter=5, **options), whole)
     assert len(steps) == 10
 
@@ -133,7 +132,7 @@ def test_version_1_resumes_on_other_cores_and_then_again(tmp_path, monkeypatch):
     case, path = released.FITS["lda"], version_1("lda", tmp_path)
     expected = case.make(max_iter=6, checkpoint=path)
     path = version_1("lda", tmp_path)
-    monkeypatch.setattr(batches, "_CORES", 1)
+    monkeypatch.setattr(stacks, "CORES", 1)
     case.make(max_iter=4, checkpoint=path)
     assert_same_fit(case.make(max_iter=6, checkpoint=path), expected)
 

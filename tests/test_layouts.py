@@ -16,28 +16,27 @@ from scipy.stats import multivariate_t, norm
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.execution import layout
-from fedecomp.execution import stacks as batches
+from fedecomp.execution import layout, stacks
 
 
 @pytest.fixture
 def layouts(monkeypatch):
     """The layout of every pass over some samples."""
-    found, in_parallel = [], batches.Stacks.in_parallel
+    found, in_parallel = [], stacks.Stacks.in_parallel
 
     def record(self, work):
         found.append(self.layout)
         return in_parallel(self, work)
 
-    monkeypatch.setattr(batches.Stacks, "in_parallel", record)
+    monkeypatch.setattr(stacks.Stacks, "in_parallel", record)
     return found
 
 
 @pytest.mark.parametrize(
-    ("samples", "channels", "light", "lanes"),
+    ("samples", "channels", "small_job", "lanes"),
     [(1, 2, True, False), (1001, 2, True, True), (300_001, 2, False, True), (41, 20_000, False, False)],
 )
-def test_a_mixtures_energy_and_step_in_chunks_of_any_size(samples, channels, light, lanes, layouts):
+def test_a_mixtures_energy_and_step_in_chunks_of_any_size(samples, channels, small_job, lanes, layouts):
     rng = np.random.default_rng(0)
     X, weights = rng.normal(size=(samples, channels)), rng.uniform(0.5, 2, samples)
     params = {"weight": np.array([0.3, 0.7]), "mean": rng.normal(size=(2, channels)) / channels**0.5, "scale": 1.0}
@@ -46,7 +45,7 @@ def test_a_mixtures_energy_and_step_in_chunks_of_any_size(samples, channels, lig
 
     assert_allclose(model.with_params(params).free_energy(X), -logsumexp(log_joint, 1), rtol=1e-11)
     (bucket,) = layouts[-1].buckets
-    assert (bucket.light, bucket.size > 1) == (light, lanes)
+    assert (bucket.small_job, bucket.size > 1) == (small_job, lanes)
     if samples > 1:
         options = {"init": params, "fixed": {"scale": 1.0}, "smoothing": 0, "max_iter": 1, "tol": 0}
         q = softmax(log_joint, 1) * weights[:, None]
@@ -58,7 +57,7 @@ def test_a_mixtures_energy_and_step_in_chunks_of_any_size(samples, channels, lig
 def test_stacks_that_are_laid_out_again_on_each_pass_give_the_same_fit(monkeypatch):
     X, options = np.random.default_rng(0).normal(size=(1001, 2)), {"max_iter": 3, "tol": 0}
     kept = fit(models.gaussian_mixture(2), X, **options)
-    monkeypatch.setitem(batches._KEPT_BYTES, "cpu", 0)
+    monkeypatch.setitem(stacks._KEPT_BYTES, "cpu", 0)
     assert_same_params(fit(models.gaussian_mixture(2), X, **options).params, kept.params, rtol=0, atol=0)
 
 
@@ -77,7 +76,7 @@ def test_a_large_job_climbs_the_ladder_of_windows_until_its_chains_forget(stay, 
     params, peer = hmm_and_peer(stay, 0.002)
     posterior = models.gaussian_hmm(2).with_params(params).posterior([x])["z"]
     assert_allclose(posterior[0], peer.predict_proba(x), rtol=1e-9)
-    assert not layouts[-1].buckets[0].light
+    assert not layouts[-1].buckets[0].small_job
     assert (layouts[-1].windows and layouts[-1].windows.lengths.max()) == longest
     assert len(layouts) == 1 + [0.6, 0.87, 0.96, 0.995, 0.9999].index(stay)
 

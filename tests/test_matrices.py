@@ -45,7 +45,7 @@ def batched_calls(monkeypatch):
     found, call = [], Kernel.__call__
 
     def spy(self, stack, *arguments, **static):
-        loop = functools.partial(self._loops[True, False]._function, **static)
+        loop = functools.partial(self.loop, **static)
         text = jax.jit(loop).lower(stack, *arguments).as_text()
         found.extend(re.findall(r"custom_call @lapack_(\w+)\(.*: \(tensor<(?:\d+x){3,}f", text))
         return call(self, stack, *arguments, **static)

@@ -57,7 +57,7 @@ def test_a_fit_and_its_results_are_those_of_whole_chains(name, verdicts, monkeyp
         X[0][140:160:3] = X[0][300, 0] = np.nan
     params, results = everything(model, X)
     assert sum(verdicts) >= 8
-    monkeypatch.setattr(layout, "_LIGHT_WINDOWS", ())
+    monkeypatch.setattr(layout, "_SMALL_JOB_WINDOWS", ())
     whole_params, whole_results = everything(model, X)
     assert_same_params(params, whole_params, rtol=1e-7, atol=1e-8)
     for ours, whole in zip(results, whole_results, strict=True):

@@ -19,7 +19,7 @@ from fedecomp.api.summaries import Summary, summarise
 from fedecomp.data import Stream
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.corpus import Corpus
-from fedecomp.execution.groups import Report, side_by_side
+from fedecomp.execution.groups import side_by_side
 from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
 from fedecomp.language import Declaration
@@ -109,10 +109,10 @@ def _run(
     def state_of(run: Run) -> FitState:
         return FitState(schema, run, options.accuracy, np.dtype(options.dtype))
 
-    def fit(group: int, corpus: Corpus, report: Report | None) -> Run:
+    def fit(group: int, corpus: Corpus) -> Run:
         trainer = Trainer(corpus, scales, options)
         if options.checkpoint is None:
-            return trainer.fit(starts[group], Progress(seeds[group]), report)
+            return trainer.fit(starts[group], Progress(seeds[group]))
         path = checkpoint_path(options, None if groups is None else group, corpus.team)
         checkpoint = Checkpoint(path, schema.declaration, state_of, trainer, starts[group])
         progress = checkpoint.resume(seeds[group])

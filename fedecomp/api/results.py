@@ -24,7 +24,8 @@ from fedecomp.density.network import Network, Tables
 from fedecomp.density.state import Parameters
 from fedecomp.errors import DataError, LimitError, NumericalError
 from fedecomp.execution.cache import cached
-from fedecomp.execution.layout import LARGEST_SAMPLE, Layout, sweep_cost
+from fedecomp.execution.costs import LARGEST_SAMPLE, sweep_cost
+from fedecomp.execution.layout import Layout
 from fedecomp.execution.queries import Join, Reader, Receiver, run_query, summed, tabulate
 from fedecomp.execution.stacks import Stacks
 from fedecomp.plan import Plan

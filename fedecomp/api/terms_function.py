@@ -15,10 +15,10 @@ from fedecomp.api.results import Granularity, Keep, plate_lengths, with_whole_pl
 from fedecomp.api.schema import network_for
 from fedecomp.api.state import FitState
 from fedecomp.data import Dataset, Stream
-from fedecomp.density.cancellation import in_residual_form
 from fedecomp.density.network import Network
 from fedecomp.density.state import Batch, Parameters
 from fedecomp.errors import DataError, DeclarationError
+from fedecomp.execution.executor import in_residual_form
 from fedecomp.execution.layout import Layout
 from fedecomp.execution.stacks import Stacks
 from fedecomp.inference.infer import Accuracy

@@ -53,14 +53,6 @@ class ResidualNetwork(Network):
         return residual_density(self.plan, density) if _may_cancel(factor) else density
 
 
-def in_residual_form(network: Network) -> Network:
-    """The twin, which lives as long as the network does."""
-    attributes = vars(network)
-    if "twin" not in attributes:
-        attributes.setdefault("twin", ResidualNetwork(network))  # Threads that come together all get the first.
-    return attributes["twin"]
-
-
 def _peak(scope: Scope, tensor: Tensor) -> Tensor:
     """The greatest magnitude over the samples and plate elements that count."""
     tensor = tensor.map(jnp.abs)

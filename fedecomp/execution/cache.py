@@ -14,8 +14,17 @@ _ENTRIES = 640
 
 
 @functools.lru_cache(maxsize=_ENTRIES)
+def _entry(function: Callable[..., object], *arguments: Hashable, **keywords: Hashable) -> list[object]:
+    """The place for a call's result, empty at first."""
+    return []
+
+
 def _call(function: Callable[..., object], *arguments: Hashable, **keywords: Hashable) -> object:
-    return function(*arguments, **keywords)
+    entry = _entry(function, *arguments, **keywords)
+    if not entry:
+        entry.append(function(*arguments, **keywords))
+    # Threads that come together all get the first result, and so share the code that is compiled for it.
+    return entry[0]
 
 
 def cached(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from fedecomp.density.state import Posterior
-from fedecomp.tensors import SAMPLE, Tensor, is_plate
+from fedecomp.tensors import SAMPLE, Array, Tensor, is_plate
 
 
 def _is_tensor(node: object) -> bool:
@@ -25,8 +26,10 @@ def unstacked(stacked: Tensor, count: int) -> Tensor:
     """The first `count` samples of a tensor whose data has a leading axis of chunks, as (samples, *plates, *rest)."""
     dims = _sample_first(stacked.dims)
     data = np.asarray(stacked.data).transpose(0, *(1 + stacked.dims.index(dim) for dim in dims))
-    chunks = -(-count // data.shape[1])
-    return Tensor(data[:chunks].reshape(chunks * data.shape[1], *data.shape[2:])[:count], tuple(dims))
+    size = data.shape[1]
+    chunks = math.ceil(count / size)
+    rows = data[:chunks].reshape(chunks * size, *data.shape[2:])
+    return Tensor(rows[:count], tuple(dims))
 
 
 def _restacked(rows: np.ndarray, like: Tensor) -> Tensor:
@@ -48,26 +51,27 @@ class StackedQ(NamedTuple):
 
     samples: np.ndarray
     masks: Mapping[str, Tensor]
-    beliefs: Posterior
+    posterior: Posterior
 
     @classmethod
-    def of(cls, samples: np.ndarray, weights: Mapping[str, Tensor], beliefs: Posterior) -> StackedQ:
+    def of(cls, samples: np.ndarray, weights: Mapping[str, Tensor], posterior: Posterior) -> StackedQ:
         """`weights` are those of the stack's chunks. Only the plates that Q stands in get a mask."""
-        dims = {dim for tensor in jax.tree.leaves(beliefs, _is_tensor) for dim in tensor.dims} - {SAMPLE}
+        dims = {dim for tensor in jax.tree.leaves(posterior, _is_tensor) for dim in tensor.dims} - {SAMPLE}
         plates = {dim: unstacked(weight, len(samples)) for dim, weight in weights.items() if dim in dims}
-        return cls(samples, {dim: weight.map(lambda x: x > 0) for dim, weight in plates.items()}, beliefs)
+        return cls(samples, {dim: weight.map(lambda x: x > 0) for dim, weight in plates.items()}, posterior)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return jax.tree.leaves(self.beliefs, _is_tensor)
+        return jax.tree.leaves(self.posterior, _is_tensor)
 
     def rows(self) -> list[Tensor]:
         """Each of `tensors`, as (samples, *plates, *rest)."""
         return [unstacked(tensor, len(self.samples)) for tensor in self.tensors]
 
     def with_rows(self, rows: Sequence[np.ndarray]) -> StackedQ:
+        """Undo `rows`, with these numbers."""
         tensors = [_restacked(array, like) for array, like in zip(rows, self.tensors, strict=True)]
-        return self._replace(beliefs=jax.tree.unflatten(jax.tree.structure(self.beliefs, _is_tensor), tensors))
+        return self._replace(posterior=jax.tree.unflatten(jax.tree.structure(self.posterior, _is_tensor), tensors))
 
     def real(self, rows: Tensor) -> np.ndarray:
         """(samples, *plates): where one of `rows()` holds an element of the data."""
@@ -91,11 +95,26 @@ def _places(stacks: Sequence[StackedQ], masks: Sequence[np.ndarray]) -> list[np.
     return np.split(places, np.cumsum([count.sum() for count in counts])[:-1])
 
 
-def _by_tensor(stacks: Sequence[StackedQ]) -> Iterator[tuple[Sequence[Tensor], list[np.ndarray], list[np.ndarray]]]:
-    """For each tensor of Q: its rows, the mask of their real elements, and those elements' places, all by stack."""
-    for rows in zip(*(stack.rows() for stack in stacks), strict=True):
-        masks = [stack.real(each) for stack, each in zip(stacks, rows, strict=True)]
-        yield rows, masks, _places(stacks, masks)
+class _Elements(NamedTuple):
+    """One tensor of one stack's Q.
+
+    Attributes:
+        rows: (samples, *plates, *rest).
+        real: (samples, *plates), true at the elements of the data.
+        places: The position of each of those among all of the part's elements.
+    """
+
+    rows: Array
+    real: np.ndarray
+    places: np.ndarray
+
+
+def _by_tensor(stacks: Sequence[StackedQ]) -> Iterator[list[_Elements]]:
+    """For each tensor of Q, its elements in each stack."""
+    for tensors in zip(*(stack.rows() for stack in stacks), strict=True):
+        masks = [stack.real(tensor) for stack, tensor in zip(stacks, tensors, strict=True)]
+        found = zip(tensors, masks, _places(stacks, masks), strict=True)
+        yield [_Elements(tensor.data, mask, places) for tensor, mask, places in found]
 
 
 def by_element(carried: Carried) -> list[np.ndarray]:
@@ -103,22 +122,26 @@ def by_element(carried: Carried) -> list[np.ndarray]:
     parts = []
     for stacks in carried:
         arrays = []
-        for rows, masks, places in _by_tensor(stacks):
-            elements = np.concatenate([each.data[mask] for each, mask in zip(rows, masks, strict=True)])
-            arrays.append(elements[np.argsort(np.concatenate(places))])
+        for by_stack in _by_tensor(stacks):
+            values = np.concatenate([elements.rows[elements.real] for elements in by_stack])
+            places = np.concatenate([elements.places for elements in by_stack])
+            arrays.append(values[np.argsort(places)])
         parts.append(arrays)
     return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
 
 def from_elements(arrays: Sequence[np.ndarray], start: Carried) -> Carried:
     """Undo `by_element`, in the layout of `start`."""
-    left, carried = list(arrays), []
+    unread = list(arrays)
+    carried = []
     for stacks in start:
         filled: list[list[np.ndarray]] = [[] for _ in stacks]
-        for i, (rows, masks, places) in enumerate(_by_tensor(stacks)):
-            for found, each, mask, place in zip(filled, rows, masks, places, strict=True):
-                found.append(np.array(each.data))
-                found[-1][mask] = left[i][place]
-            left[i] = left[i][sum(map(len, places)) :]
+        for i, by_stack in enumerate(_by_tensor(stacks)):
+            for stacks_tensors, elements in zip(filled, by_stack, strict=True):
+                rows = np.array(elements.rows)
+                rows[elements.real] = unread[i][elements.places]
+                stacks_tensors.append(rows)
+            count = sum(len(elements.places) for elements in by_stack)
+            unread[i] = unread[i][count:]
         carried.append([stack.with_rows(rows) for stack, rows in zip(stacks, filled, strict=True)])
     return carried

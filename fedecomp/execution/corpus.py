@@ -7,7 +7,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -37,22 +36,23 @@ def _slabs(part: Stacks, samples: np.ndarray) -> Iterator[np.ndarray]:
 
 def _contents(part: Stacks, samples: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     """All that a fit reads of these samples, as arrays that run over the samples first and hold no padding."""
-    longest, lengths = _longest(part, samples), {plate: n[samples] for plate, n in part.data.lengths.items()}
-    block = part.data.padded(samples, longest)
+    longest = _longest(part, samples)
+    lengths = {plate: all_lengths[samples] for plate, all_lengths in part.data.lengths.items()}
+    padded = part.data.padded(samples, longest)
     yield "weights", np.ones(len(samples)) if part.weights is None else part.weights[samples]
     for plate, length in lengths.items():
         yield f"lengths of {plate}", length
-    for name, values in block.values.items():
+    for name, values in padded.values.items():
         variable = part.network.graph[name]
         real = np.ones((*(longest[plate] for plate in variable.plates), len(samples)), bool)
         for plate, index in zip(variable.plates, np.indices(real.shape, sparse=True), strict=False):
             real &= index < lengths[plate]
-        if name in block.present:
-            values = np.where(block.present[name], values, np.nan)
+        if name in padded.present:
+            values = np.where(padded.present[name], values, np.nan)
         # Transposed, an array runs over samples, plates and then its own axes.
         yield f"values of {name}", values.T[real.T]
         if variable.counts:
-            yield f"counts of {name}", block.counts[variable.plates[-1]].T[real.T]
+            yield f"counts of {name}", padded.counts[variable.plates[-1]].T[real.T]
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,11 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """The same for the same samples and weights in the same order, however they are cut into parts and chunks."""
-        digests: dict[str, Any] = defaultdict(hashlib.sha256)
+        digests: dict[str, hashlib._Hash] = defaultdict(hashlib.sha256)
         for part in self.parts():
             for samples in _slabs(part, part.samples):
                 for name, numbers in _contents(part, samples):
-                    digests[name].update(np.ascontiguousarray(numbers, "<f8"))
+                    digests[name].update(np.ascontiguousarray(numbers, "<f8").data)
         return hashlib.sha256(b"".join(digests[name].digest() for name in sorted(digests))).hexdigest()
 
     @classmethod
@@ -91,8 +91,14 @@ class Corpus:
             chosen[part.samples[positions]] = True
             return [part.only(chosen)]
 
-        count, elements, *extent = np.sum([part.totals() for part in parts], 0)
-        samples, weighted = team.sum(np.array(extent))
+        count, elements, weighted_count, weighted_elements = np.sum([part.totals() for part in parts], 0)
+        team_count, team_elements = team.sum(np.array([weighted_count, weighted_elements]))
         return cls(
-            parts[0].network, lambda: parts, pick, int(count), elements / max(count, 1), (samples, weighted), team
+            network=parts[0].network,
+            parts=lambda: parts,
+            pick=pick,
+            count=int(count),
+            length=elements / max(count, 1),
+            extent=(team_count, team_elements),
+            team=team,
         )

@@ -2,13 +2,13 @@
 
 `jax.jit` keeps an executable for every shape that it has seen. On a CPU each takes megabytes, and three memory mappings
 for each of its loops; once a process has the 65,530 mappings that Linux allows, the next compilation crashes it. So a
-`Compiled` function compiles ahead of time, through a `jax.jit` that it then discards. JAX's own caches forget that jit,
-and the store holds the only reference to the executable.
+`Compiled` function compiles ahead of time, and the store holds the only reference to each executable.
+
+A *footprint* is an array of two numbers: memory mappings, and bytes.
 """
 
 from __future__ import annotations
 
-import gc
 import itertools
 import math
 import re
@@ -17,41 +17,35 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-# What the store holds as a rule, and the most that it grows to for one job, as (memory mappings, bytes).
+from fedecomp.execution import compiler
+
+# What the store holds as a rule, and the most that it grows to for one job.
 _USUAL = np.array([12_000, 2**29])
 _MOST = np.array([40_000, 2**32])
 # An executable that is asked for again within this many evictions is taken to belong to the job at hand.
 _RECENT = 64
-# Traces are forgotten after each this many evictions.
+# JAX's own traces are freed after each this many evictions.
 _TRACES_LAST = 100
 # What an executable occupies by itself, for each loop, and for each character of its program's text.
-_BASE, _PER_LOOP, _PER_CHARACTER = np.array([12, 2**19]), np.array([3, 2**13]), np.array([0, 16])
+_BASE = np.array([12, 2**19])
+_PER_LOOP = np.array([3, 2**13])
+_PER_CHARACTER = np.array([0, 16])
 # The text leaves large constants out. Each of their cells is held twice, in the program and in the code.
 _PER_CELL = np.array([0, 16])
 _LARGE_CONSTANT = re.compile(r"\[([\d,]+)\]\S* constant\(\{\.\.\.\}\)")
 
 
 def footprint(executable: jax.stages.Compiled) -> np.ndarray:
-    """An estimate of (memory mappings, bytes), from the optimised program."""
+    """An estimate, from the optimised program."""
     text = executable.as_text() or ""
+    loops = text.count(" fusion(")
     cells = sum(math.prod(map(int, shape.split(","))) for shape in _LARGE_CONSTANT.findall(text))
-    return _BASE + _PER_LOOP * text.count(" fusion(") + _PER_CHARACTER * len(text) + _PER_CELL * cells
-
-
-def _forget_traces() -> None:
-    """JAX keeps a trace of each of its own jitted functions, such as `jnp.where`, for every shape that it has met.
-
-    `jax.clear_caches` would free those, but the user's compiled functions with them.
-    """
-    jitted = type(jax.jit(abs))
-    for function in gc.get_objects():
-        if type(function) is jitted and str(function.__module__).startswith(("jax.", "fedecomp.")):
-            function.clear_cache()  # type: ignore[attr-defined]
+    return _BASE + _PER_LOOP * loops + _PER_CHARACTER * len(text) + _PER_CELL * cells
 
 
 @dataclass(eq=False)
@@ -59,6 +53,14 @@ class _Entry:
     executable: jax.stages.Compiled
     footprint: np.ndarray
     last_used: int
+
+
+class _Held(NamedTuple):
+    """`function.entries[key]` is `entry`."""
+
+    function: Compiled
+    key: Hashable
+    entry: _Entry
 
 
 class Store:
@@ -76,15 +78,16 @@ class Store:
         self._extra_room = np.zeros(2, np.int64)
         self._lock = threading.RLock()
 
-    def _entries(self) -> list[tuple[Compiled, Hashable, _Entry]]:
-        return [(function, *item) for function in self._functions for item in function.entries.items()]
+    def _held(self) -> list[_Held]:
+        return [_Held(function, key, entry) for function in self._functions for key, entry in function.entries.items()]
 
     def occupied(self) -> np.ndarray:
-        """(memory mappings, bytes)."""
+        """The footprint of all that it holds."""
         with self._lock:
-            return sum((entry.footprint for *_, entry in self._entries()), np.zeros(2, np.int64))
+            return sum((held.entry.footprint for held in self._held()), np.zeros(2, np.int64))
 
     def add(self, function: Compiled, key: Hashable, executable: jax.stages.Compiled) -> _Entry:
+        """Make room, and put the executable in `function.entries`."""
         new = _Entry(executable, footprint(executable), next(self.clock))
         with self._lock:
             came_back = hash((function.number, key)) in self._evicted
@@ -97,7 +100,7 @@ class Store:
 
     def _shrink_to(self, room: np.ndarray) -> None:
         excess = self.occupied() - room
-        for function, key, entry in sorted(self._entries(), key=lambda found: found[2].last_used):
+        for function, key, entry in sorted(self._held(), key=lambda held: held.entry.last_used):
             if (excess <= 0).all():
                 break
             del function.entries[key]
@@ -105,19 +108,19 @@ class Store:
             excess -= entry.footprint
             self._evictions += 1
             if self._evictions % _TRACES_LAST == 0:
-                _forget_traces()
+                compiler.forget_traces()
 
 
 STORE = Store()
 
 
-def _signature(arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _signature(arguments: Sequence[Any]) -> tuple[object, ...]:
     """All that an executable is specialised to: structure, shapes, types and device."""
     leaves, structure = jax.tree.flatten(arguments)
-    types = tuple([(x.shape, x.dtype) if hasattr(x, "dtype") else type(x) for x in leaves])
+    types = tuple([(leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf) for leaf in leaves])
     devices = None
     if jax.local_device_count() > 1:
-        devices = frozenset(x.sharding for x in leaves if getattr(x, "committed", False))
+        devices = frozenset(leaf.sharding for leaf in leaves if getattr(leaf, "committed", False))
     return structure, types, devices, jax.default_device.value
 
 
@@ -132,12 +135,14 @@ class Compiled:
     """
 
     def __init__(
-        self, function: Callable[..., Any], options: Mapping[str, Any] | None = None, donated: Sequence[int] = ()
+        self, function: Callable[..., Any], options: compiler.Options | None = None, donated: Sequence[int] = ()
     ) -> None:
-        self._function, self._options, self._donated = function, dict(options or {}), tuple(donated)
+        self._function = function
+        self._options = options or {}
+        self._donated = tuple(donated)
         self.number = next(STORE.clock)
         self.entries: dict[Hashable, _Entry] = {}
-        self._compiling: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._locks_by_key: weakref.WeakValueDictionary[Hashable, threading.RLock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any, **static: Hashable) -> Any:
@@ -149,14 +154,10 @@ class Compiled:
         return entry.executable(*arguments)
 
     def _compile(self, key: Hashable, arguments: Sequence[Any], static: Mapping[str, Hashable]) -> _Entry:
-        def discarded(*arguments: Any) -> Any:
-            return self._function(*arguments, **static)
-
-        discarded.__name__ = getattr(self._function, "__name__", "compiled")
         with self._lock:
-            turn = self._compiling.setdefault(key, threading.RLock())
-        with turn:
-            if entry := self.entries.get(key):
-                return entry
-            jitted = jax.jit(discarded, donate_argnums=self._donated, compiler_options=self._options)
-            return STORE.add(self, key, jitted.lower(*arguments).compile())
+            lock_of_key = self._locks_by_key.setdefault(key, threading.RLock())
+        with lock_of_key:
+            if compiled_meanwhile := self.entries.get(key):
+                return compiled_meanwhile
+            executable = compiler.compile_unshared(self._function, arguments, static, self._options, self._donated)
+            return STORE.add(self, key, executable)

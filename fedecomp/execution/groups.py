@@ -2,62 +2,48 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-
-import joblib
+from concurrent.futures import Future
+from typing import TypeVar
 
 from fedecomp.execution.corpus import Corpus
-from fedecomp.learning.em import Progress, Run
-from fedecomp.settings import engine_settings
+from fedecomp.execution.threads import CORES, Tasks
+
+Result = TypeVar("Result")
 
 # More fits than these would only wait for the interpreter.
-_THREADS = min(joblib.cpu_count(), 4)
+_FITS_AT_ONCE = min(CORES, 4)
 # A corpus with more numbers than these fills the cores, and the memory for chunks, by itself.
-_SMALL = 2**23
-
-Report = Callable[[Progress], None]
+_SMALL_CORPUS = 2**23
 
 
 def _is_small(corpus: Corpus) -> bool:
     width = sum(variable.size for variable in corpus.network.graph.variables.values() if variable.is_data)
-    return corpus.count * corpus.length * width <= _SMALL
+    return corpus.count * corpus.length * width <= _SMALL_CORPUS
 
 
-def side_by_side(
-    fit: Callable[[int, Corpus, Report | None], Run], corpora: Iterable[Corpus], allowed: bool
-) -> list[Run]:
-    """`fit(i, corpus, report)` for each corpus, taking no more of them than can run.
+def side_by_side(fit: Callable[[int, Corpus], Result], corpora: Iterable[Corpus], allowed: bool) -> list[Result]:
+    """`fit(i, corpus)` for each corpus, taking no more of them from `corpora` than can run.
 
     The first runs alone, since it compiles for all. So do those that are shared between processes, which must exchange
-    their statistics in one order. After an error or an interruption, `report` ends the other fits.
+    their statistics in one order.
     """
-    stop, runs, running = threading.Event(), dict[int, Run](), set[Future[None]]()
+    results: dict[int, Result] = {}
+    running: dict[Future[Result], int] = {}
+    tasks: Tasks[Result] = Tasks()
 
-    def report(_: Progress) -> None:
-        if stop.is_set():
-            raise CancelledError
+    def collect_until(still_running: int) -> None:
+        while len(running) > still_running:
+            future = tasks.next_to_end()
+            results[running.pop(future)] = tasks.result(future)
 
-    def in_thread(i: int, corpus: Corpus) -> None:
-        with engine_settings():
-            runs[i] = fit(i, corpus, report)
-
-    def leave(most: int) -> None:
-        while len(running) > most:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                running.remove(future)
-                future.result()
-
-    with ThreadPoolExecutor(_THREADS, thread_name_prefix="fedecomp") as pool:
-        try:
-            for i, corpus in enumerate(corpora):
-                if i and allowed and corpus.team.size == 1 and _is_small(corpus):
-                    running.add(pool.submit(in_thread, i, corpus))
-                    leave(_THREADS - 1)
-                else:
-                    runs[i] = fit(i, corpus, None)
-            leave(0)
-        finally:
-            stop.set()
-    return [runs[i] for i in sorted(runs)]
+    with tasks:
+        for i, corpus in enumerate(corpora):
+            if i > 0 and allowed and corpus.team.size == 1 and _is_small(corpus):
+                running[tasks.start(functools.partial(fit, i, corpus))] = i
+                collect_until(_FITS_AT_ONCE - 1)
+            else:
+                results[i] = fit(i, corpus)
+        collect_until(0)
+    return [results[i] for i in sorted(results)]

@@ -1,48 +1,53 @@
-"""Compiling: small functions quickly, and functions of a chunk as a loop over a stack of chunks."""
+"""The three ways to compile: a function of the parameters, one that may be inlined, and a loop over chunks."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fedecomp.density.state import Batch
+from fedecomp.execution import compiler
+from fedecomp.execution.compiler import Effort
 from fedecomp.execution.executables import Compiled
 from fedecomp.plan import Plan
-from fedecomp.tensors import SAMPLE, sharing
+from fedecomp.tensors import SAMPLE, Array, sharing
 
-_FAST_CODE = {"xla_cpu_prefer_vector_width": 512}
-# Stacks already keep all cores busy, and handing half of a small loop to another thread costs more than the loop.
-_SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_multi_thread_eigen": False}
-# XLA's older CPU code generator, where it still exists, compiles in half the time and gives slower loops.
-_OLDER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-# Tables of fewer cells than these take longer to optimise for than to compute.
-_TINY, _SMALL = 2**11, 2**17
+Result = TypeVar("Result")
+# Arrays in any nest of tuples, lists, dicts and registered classes.
+PyTree = Any
 
-
-def _quick(level: int) -> dict[str, Any]:
-    return _OLDER | {"xla_backend_optimization_level": level} if jax.default_backend() == "cpu" else {}
+# The cells of a model's tables up to which the least effort pays, and low effort.
+_TINY_TABLES = 2**11
+_SMALL_TABLES = 2**17
 
 
-def parameter_jit(plan: Plan, function: Callable[..., Any]) -> Any:
+def parameter_jit(plan: Plan, function: Callable[..., Result]) -> Callable[..., Result]:
     """For work on the parameters alone. It cannot be called inside another jit."""
-    cells = sum(map(plan.cells, plan.graph.factors)) + sum(v.size for v in plan.graph.variables.values() if v.shared)
-    return Compiled(function, _FAST_CODE if cells > _SMALL else _quick(int(cells > _TINY)))
+    cells = sum(plan.cells(factor) for factor in plan.graph.factors)
+    cells += sum(variable.size for variable in plan.graph.variables.values() if variable.shared)
+    if cells <= _TINY_TABLES:
+        effort = Effort.LEAST
+    elif cells <= _SMALL_TABLES:
+        effort = Effort.LOW
+    else:
+        effort = Effort.FULL
+    return Compiled(function, compiler.options(effort))
 
 
 def inline_jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that is called both by itself and inside compiled code, of which it then becomes a part."""
     alone = Compiled(function)
 
-    def call(*arguments: Any) -> Any:
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments))
-        return (function if is_traced else alone)(*arguments)
+    def call(*arguments: PyTree) -> PyTree:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
+            return function(*arguments)
+        return alone(*arguments)
 
     return call
 
@@ -50,59 +55,89 @@ def inline_jit(function: Callable[..., Any]) -> Callable[..., Any]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stack:
-    """Chunks of one shape along a new first axis. Only the first `count` hold samples.
+    """Chunks of one shape along a new first axis.
 
-    A `light` one belongs to a job so small that compiling takes longer than running.
+    Attributes:
+        count: How many of them hold samples. It is no part of the shape, so any number runs in the same code.
+        small_job: Compiling for this stack's job takes longer than running it.
     """
 
     chunks: Batch
-    count: Any
-    light: bool = field(metadata={"static": True})
+    count: Array
+    small_job: bool = field(metadata={"static": True})
+
+    @property
+    def depth(self) -> int:
+        """The number of chunks that there is room for."""
+        return len(self.chunks.weights[SAMPLE].data)
+
+
+class KernelResult(NamedTuple):
+    """What a kernel's function gives, first summed over the chunks, and then stacked like them."""
+
+    total: PyTree
+    by_chunk: PyTree
 
 
 class Kernel:
     """Runs `summed, each = function(chunk, own, *common, **static)` for every chunk of a stack, in one call.
 
-    A chunk stays in the cache, while a stack pays for dispatch and scratch memory once. `own` and `each` are stacked
-    like the chunks. `static` names the keyword arguments, for whose values it is compiled.
+    A chunk stays in the cache, while a stack pays for dispatch and scratch memory once.
+
+    Args:
+        effort: For a large job. A small job's is always low.
     """
 
-    def __init__(self, function: Callable[..., Any], static: Sequence[str] = (), light: bool = False) -> None:
-        loop, self._static = functools.partial(_over_chunks, function), frozenset(static)
-        self._loops = {
-            (small, serial): Compiled(
-                loop, (_quick(1) if small or light else _FAST_CODE) | (_SERIAL if serial else {}), donated=[2]
+    def __init__(self, function: Callable[..., tuple[PyTree, PyTree]], effort: Effort = Effort.FULL) -> None:
+        self.loop = functools.partial(_over_chunks, function)
+        self._compiled = {
+            (small_job, one_thread): Compiled(
+                self.loop, compiler.options(Effort.LOW if small_job else effort, one_thread), donated=[2]
             )
-            for small, serial in itertools.product((False, True), repeat=2)
+            for small_job in (False, True)
+            for one_thread in (False, True)
         }
 
-    def __call__(self, stack: Stack, own: Any, total: Any, *common: Any, **static: Any) -> tuple[Any, Any]:
-        """Returns `total` (which it consumes; None is zero) plus all that is summed, and each chunk's other results."""
-        assert self._static.issuperset(static)
-        return self._loops[stack.light, len(stack.chunks.weights[SAMPLE].data) > 1](
-            stack, own, total, *common, **static
-        )
+    def __call__(self, stack: Stack, own: PyTree, total: PyTree, *common: PyTree, **static: Hashable) -> KernelResult:
+        """Start the loop, and return without waiting for it.
+
+        Args:
+            own: Arrays that are stacked like the chunks.
+            total: What the sums are added to, or None for zero. Its buffers are reused, so it cannot be read again.
+            common: Arrays that all chunks get whole.
+            static: Values that the loop is compiled for.
+        """
+        # A chunk that fills a stack by itself is large enough to be split between cores.
+        one_thread = stack.depth > 1
+        return self._compiled[stack.small_job, one_thread](stack, own, total, *common, **static)
 
 
 def _over_chunks(
-    function: Callable[..., Any], stack: Stack, own: Any, total: Any, *common: Any, **static: Any
-) -> tuple[Any, Any]:
-    inputs, depth = (stack.chunks, own), len(jax.tree.leaves(stack.chunks)[0])
-    # Traced once, for the shapes of its results and for the loop.
+    function: Callable[..., tuple[PyTree, PyTree]],
+    stack: Stack,
+    own: PyTree,
+    total: PyTree,
+    *common: PyTree,
+    **static: Hashable,
+) -> KernelResult:
+    # Jitted so that it is traced once, both for the shapes of its results and for the loop.
     traced = jax.jit(sharing()(functools.partial(function, **static)))
 
-    def one(i: Any) -> Any:
-        row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False), inputs)
-        return traced(*row, *common)
+    def run_chunk(i: jax.Array | int) -> tuple[PyTree, PyTree]:
+        chunk, chunks_own = jax.tree.map(lambda rows: compiler.get_row(rows, i), (stack.chunks, own))
+        return traced(chunk, chunks_own, *common)
 
-    def add(i: Any, state: Any) -> Any:
-        def put(rows: Any, row: Any) -> Any:
-            return lax.dynamic_update_index_in_dim(rows, row, i, 0, allow_negative_indices=False)
+    def add_chunk(i: jax.Array | int, so_far: KernelResult) -> KernelResult:
+        summed, each = run_chunk(i)
+        return KernelResult(
+            jax.tree.map(lax.add, so_far.total, summed),
+            jax.tree.map(lambda rows, row: compiler.set_row(rows, i, row), so_far.by_chunk, each),
+        )
 
-        summed, each = one(i)
-        return jax.tree.map(lax.add, state[0], summed), jax.tree.map(put, state[1], each)
-
-    summed, each = jax.eval_shape(one, 0)
-    total = jax.tree.map(jnp.zeros_like, summed) if total is None else total
-    state = total, jax.tree.map(lambda x: jnp.zeros((depth, *x.shape), x.dtype), each)
-    return add(0, state) if depth == 1 else lax.fori_loop(0, stack.count, add, state)
+    summed, each = jax.eval_shape(run_chunk, 0)
+    if total is None:
+        total = jax.tree.map(jnp.zeros_like, summed)
+    start = KernelResult(total, jax.tree.map(lambda row: jnp.zeros((stack.depth, *row.shape), row.dtype), each))
+    if stack.depth == 1:
+        return add_chunk(0, start)
+    return lax.fori_loop(0, stack.count, add_chunk, start)

@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,12 +23,25 @@ from fedecomp.density.state import Excerpt
 from fedecomp.execution.cache import cached
 from fedecomp.graph import is_lagged
 from fedecomp.inference.block import Message
-from fedecomp.tensors import SAMPLE, Tensor, is_plate, plate_dim
+from fedecomp.tensors import SAMPLE, Array, Tensor, is_plate, plate_dim
 
 # By itemsize, the relative difference between two messages that counts as rounding.
 _TOLERANCE = {8: 1e-12, 4: 1e-5}
 # A sample with at least this many windows gets them all at full length, which saves compiling for its own.
 _MANY = 8
+
+Count = TypeVar("Count", int, np.ndarray)
+
+
+def ceil_divide(dividend: Count, divisor: Count | int) -> Count:
+    return -(-dividend // divisor)
+
+
+class Seams(NamedTuple):
+    """The numbers of some windows, and what `read_seams` found for them."""
+
+    windows: np.ndarray
+    found: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -48,14 +62,24 @@ class Windows:
 
     @classmethod
     def of(cls, lengths: np.ndarray, longest: int, margin: int) -> Windows:
-        counts = np.maximum(-(-(lengths - 2 * margin) // (longest - 2 * margin)), 1)
-        needed = -(-(lengths + 2 * margin * (counts - 1)) // counts)
-        owners, place = np.arange(len(lengths)).repeat(counts), ranks(counts)
-        own, totals, gaps = np.where(counts < _MANY, needed, longest)[owners], lengths[owners], counts[owners] - 1
-        before, starts, after = ((place + i) * (totals - own) // np.maximum(gaps, 1) for i in (-1, 0, 1))
-        begins = np.where(place == 0, 0, (before + own + starts) // 2 - starts)
-        ends = np.where(place == gaps, own, (starts + own + after) // 2 - starts)
-        return cls(owners, starts, own, totals, np.stack([begins, ends]))
+        """The fewest windows of at most `longest` steps, spread evenly, that keep a `margin` around each seam."""
+        counts = np.maximum(ceil_divide(lengths - 2 * margin, longest - 2 * margin), 1)
+        shortest = ceil_divide(lengths + 2 * margin * (counts - 1), counts)
+        owners = np.arange(len(lengths)).repeat(counts)
+        own_lengths = np.where(counts < _MANY, shortest, longest)[owners]
+        totals = lengths[owners]
+        rank, last_rank = ranks(counts), counts[owners] - 1
+
+        def start_of(rank: np.ndarray) -> np.ndarray:
+            return rank * (totals - own_lengths) // np.maximum(last_rank, 1)
+
+        # Two cores meet in the middle of their windows' overlap.
+        starts = start_of(rank)
+        seam_before = (start_of(rank - 1) + own_lengths + starts) // 2
+        seam_after = (starts + own_lengths + start_of(rank + 1)) // 2
+        begins = np.where(rank == 0, 0, seam_before - starts)
+        ends = np.where(rank == last_rank, own_lengths, seam_after - starts)
+        return cls(owners, starts, own_lengths, totals, np.stack([begins, ends]))
 
     @cached_property
     def partial(self) -> np.ndarray:
@@ -68,46 +92,62 @@ class Windows:
         def column(row: np.ndarray, dtype: type) -> Tensor:
             return Tensor(row[which].astype(dtype), (SAMPLE,))
 
-        begin, end = (column(row, np.int32) for row in self.cores)
-        length = column(self.lengths, np.int32) if padded else None
-        return Excerpt(column(self.starts, np.int64), column(self.totals, np.int64), begin, end, length)
+        return Excerpt(
+            start=column(self.starts, np.int64),
+            total=column(self.totals, np.int64),
+            begin=column(self.cores[0], np.int32),
+            end=column(self.cores[1], np.int32),
+            length=column(self.lengths, np.int32) if padded else None,
+        )
 
-    def join_up(self, seams: Sequence[tuple[np.ndarray, np.ndarray]]) -> bool:
-        """Whether neighbours agree. Each pair holds some windows, and what `read_seams` found for them."""
-        which, found = (np.concatenate(arrays) for arrays in zip(*seams, strict=True))
-        order = np.argsort(which)
-        left = np.flatnonzero(np.diff(self.owners[which[order]]) == 0)
-        (ours, size), (theirs, _) = found[order[left], :, 1].swapaxes(0, 1), found[order[left + 1], :, 0].swapaxes(0, 1)
-        return bool((np.abs(ours - theirs) <= _TOLERANCE[found.dtype.itemsize] * size).all())
+    def join_up(self, seams: Sequence[Seams]) -> bool:
+        """Whether each window ends its core with the messages that the next one begins its core from."""
+        windows = np.concatenate([some.windows for some in seams])
+        found = np.concatenate([some.found for some in seams])
+        order = np.argsort(windows)
+        has_next = np.flatnonzero(np.diff(self.owners[windows[order]]) == 0)
+        earlier, later = order[has_next], order[has_next + 1]
+        ending, sizes = found[earlier, 0, 1], found[earlier, 1, 1]
+        beginning = found[later, 0, 0]
+        return bool((np.abs(ending - beginning) <= _TOLERANCE[found.dtype.itemsize] * sizes).all())
 
 
 @cached
 def divisible_plate(network: Network) -> str | None:
     """The plate to cut windows along, if Q is exact and all variables stand in it and ignore its index."""
     graph = network.graph
-    if network.iterative or len(graph.plates) != 1 or graph.capacities:
+    if network.iterative or any(block.point for block in network.blocks):
         return None
-    inside = all(v.plates and not v.counts for v in graph.variables.values() if not v.shared)
+    if len(graph.plates) != 1 or graph.capacities:
+        return None
+    local = [variable for variable in graph.variables.values() if not variable.shared]
+    if any(variable.counts or not variable.plates for variable in local):
+        return None
     inputs = {name for factor in graph.factors for link in factor.links for name in link.inputs}
-    chained = any(map(is_lagged, inputs)) and not any(block.point for block in network.blocks)
-    return next(iter(graph.plates)) if inside and chained and not any(map(is_plate, inputs)) else None
+    is_chain = any(map(is_lagged, inputs))
+    reads_index = any(map(is_plate, inputs))
+    return next(iter(graph.plates)) if is_chain and not reads_index else None
 
 
-def read_seams(scope: Scope, messages: Sequence[Message]) -> Any:
-    """(windows, 2, 2, numbers): the messages, and the sizes that their errors are judged by, at two steps.
+def read_seams(scope: Scope, messages: Sequence[Message]) -> jax.Array | None:
+    """The messages at both ends of each window's core. None if the chunk holds no windows.
 
-    The steps are the one before the core, and the core's last. None if the chunk holds no windows.
+    The shape is (windows, 2, 2, numbers). The second axis has the messages, and then the sizes that their errors are
+    judged by. The third has the step before the core, and then the core's last step.
     """
     excerpt = scope.batch.excerpt
     if excerpt is None:
         return None
     (time,) = map(plate_dim, scope.graph.plates)
-    count, steps = scope.sizes[SAMPLE], jnp.maximum(jnp.stack([excerpt.begin.data, excerpt.end.data]) - 1, 0)
+    count = scope.sizes[SAMPLE]
+    steps = jnp.maximum(jnp.stack([excerpt.begin.data, excerpt.end.data]) - 1, 0)
 
-    def at_seams(tensor: Tensor) -> Any:
-        whole = tensor.expand(tensor.sizes | {dim: scope.sizes[dim] for dim in (time, SAMPLE)})
-        data = whole.array([*(dim for dim in whole.dims if dim not in (time, SAMPLE)), time, SAMPLE])
-        return data[..., steps, np.arange(count)].reshape(-1, 2, count).T.astype(scope.dtype)
+    def at_seams(tensor: Tensor) -> Array:
+        """(windows, 2 steps, numbers)."""
+        full = tensor.expand(tensor.sizes | {dim: scope.sizes[dim] for dim in (time, SAMPLE)})
+        others = [dim for dim in full.dims if dim not in (time, SAMPLE)]
+        picked = full.array([*others, time, SAMPLE])[..., steps, np.arange(count)]
+        return picked.reshape(-1, 2, count).T.astype(scope.dtype)
 
-    found = [jnp.stack([at_seams(message), at_seams(size)], 1) for message, size in messages]
+    found = [jnp.stack([at_seams(message.value), at_seams(message.size)], 1) for message in messages]
     return jnp.concatenate([np.zeros((count, 2, 2, 0), scope.dtype), *found], -1)

@@ -22,8 +22,9 @@ from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
+from fedecomp.execution.executor import Totals
 from fedecomp.execution.kernels import parameter_jit
-from fedecomp.execution.passes import Expectation, Totals
+from fedecomp.execution.passes import Expectation
 from fedecomp.execution.queries import is_sound, run_query, tabulate
 from fedecomp.inference.infer import Accuracy
 from fedecomp.learning.initialise.scales import Moments, Scaling, from_data, neutral_scaling, usable_moments

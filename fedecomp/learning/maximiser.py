@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedecomp.density.cancellation import in_residual_form
 from fedecomp.density.network import Network
 from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.execution.cache import cached
+from fedecomp.execution.executor import in_residual_form
 from fedecomp.execution.kernels import Kernel, inline_jit, parameter_jit
 from fedecomp.execution.passes import Expectation
 from fedecomp.learning.m_step.gradient import GradientUpdate

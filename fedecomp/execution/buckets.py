@@ -1,0 +1,324 @@
+"""Choosing shapes: which samples are padded to which lengths, and how many of them make a chunk and a stack.
+
+Each shape is compiled, so shapes must be few. Chunks must fit the cache, and yet hold enough samples for loops to be
+vectorised across them. A *small job* takes longer to compile than to run. Its shapes come from a coarse ladder and do
+not depend on its number of samples, so that other small data sets meet the same code. Sizes are in cells; see `costs`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from fedecomp.data import Dataset
+from fedecomp.density.network import Network
+from fedecomp.errors import LimitError
+from fedecomp.execution.costs import LARGEST_SAMPLE, Plates, element_cells
+from fedecomp.execution.windows import ceil_divide
+from fedecomp.graph import Graph
+from fedecomp.plan import Form, is_temporal
+
+# The cells of a chunk, and of a stack. A stack has at most _DEEPEST chunks.
+_CHUNK = {"cpu": 2**16, "other": 2**26}
+_STACK = 3 * 2**19
+_DEEPEST = 32
+# The padding that costs as much as compiling another shape.
+_WORTH_A_COMPILATION = 2**22
+# Counts are laid out over all categories if more than this share of them are not zero.
+_DENSE_SHARE = 0.1
+
+# A job with fewer cells than these, over all of its passes, is small.
+_SMALL_JOB = 2**25
+# A small job's chunks are this many times smaller, and hold at most this many samples.
+_SMALL_JOB_DIVISOR = 8
+_SMALL_JOB_SAMPLES = 256
+# The padding that a small job accepts in order to meet a usual shape.
+_FREE_PADDING = 2**19
+# The ladders of its lengths, as (ratio, first rung), from the coarsest down.
+_SMALL_JOB_LADDERS = ((4, 256), (4, 1), (2, 1))
+
+# The cells of a chain take this many times as long as others.
+_CHAIN_SLOWNESS = 8
+# Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
+_SMOOTHER_SLOWNESS = 8
+# A scan pays for every step, so it wants about this many cells in each.
+_SCAN_STEP = 512
+
+
+class _Lanes(NamedTuple):
+    """The samples that a chunk holds even if that outgrows the cache, and the cells at which that stops."""
+
+    samples: int
+    most_cells: int
+
+
+_FEWEST_LANES = 16
+_USUAL_LANES = _Lanes(32, 2**18)
+_SMALL_JOB_LANES = _Lanes(_FEWEST_LANES, 2**18)
+_WIDEST_CHAIN_LANES = _Lanes(64, 2**21)
+_SMOOTHER_LANES = _Lanes(128, 2**21)
+# Rows that are gathered for sparse counts are vectorised along their states, not across samples.
+_SPARSE_LANES = _Lanes(1, 1)
+
+
+class Workload(NamedTuple):
+    """What is known of the work that shapes are chosen for.
+
+    Attributes:
+        extra: Further cells for each sample, such as its result.
+        dense: Whether counts are laid out over all categories. By default, where few are zero.
+        groups: The number of separate fits that the samples are dealt to.
+        passes: About how many sweeps each sample will get.
+    """
+
+    extra: int = 0
+    dense: bool | None = None
+    groups: int = 1
+    passes: int = 1
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Samples that are padded to the same `lengths`.
+
+    Attributes:
+        unpadded: The plates in which all of them have just that length.
+        dense: Counts are laid out over all categories.
+        gaps: Its samples hold partly missing vectors. Only then do `Network.gapped_vectors` get a mask for each cell.
+        cells: For each sample.
+        size: The samples in a chunk.
+        depth: The most chunks in a stack.
+    """
+
+    samples: np.ndarray
+    lengths: Mapping[str, int]
+    unpadded: frozenset[str]
+    dense: bool
+    gaps: bool
+    cells: float
+    size: int
+    depth: int
+    small_job: bool
+
+    def chunks(self, samples: np.ndarray) -> int:
+        """How many chunks these samples fill."""
+        return ceil_divide(len(samples), self.size)
+
+    def deal(self, workers: int) -> list[np.ndarray]:
+        """The samples of each stack: the fewest stacks that give all workers equal shares."""
+        chunks = self.chunks(self.samples)
+        if not chunks:
+            return []
+        stacks = min(chunks, workers * ceil_divide(chunks, workers * self.depth))
+        ends = np.arange(1, stacks) * chunks // stacks * self.size
+        return np.split(self.samples, ends)
+
+
+@dataclass(frozen=True)
+class _SampleCells:
+    """The cells of one sample, as a function of the lengths of its ragged plates. The others' are `settled`."""
+
+    by_element: Mapping[Plates, float]
+    settled: Mapping[str, int]
+    extra: int
+
+    def __call__(self, ragged: Mapping[str, int]) -> float:
+        lengths = {**self.settled, **ragged}
+        by_plates = (cells * math.prod(lengths[plate] for plate in plates) for plates, cells in self.by_element.items())
+        return self.extra + sum(by_plates)
+
+
+class _Group(NamedTuple):
+    """A bucket in the making: samples, and lengths of the ragged plates that hold them all."""
+
+    samples: np.ndarray
+    lengths: dict[str, int]
+    gaps: bool
+    cells_at: _SampleCells
+
+    @property
+    def cells(self) -> float:
+        """For each sample."""
+        return self.cells_at(self.lengths)
+
+    def padding(self, longer: Mapping[str, int]) -> float:
+        """The cells that these lengths would add."""
+        return len(self.samples) * (self.cells_at(longer) - self.cells)
+
+
+def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bucket]:
+    """Group the samples, judge whether the job is small, and give each group its shape."""
+    has_bags = any(variable.counts for variable in network.graph.variables.values())
+    dense = has_bags and _is_dense(network.graph, data, workload.dense)
+    groups = _groups(network, data, dense, workload.extra)
+
+    slowness = _SMOOTHER_SLOWNESS if _has_smoother(network) else 1
+    cells = sum(len(group.samples) * group.cells for group in groups)
+    small_job = cells * workload.passes * slowness < _SMALL_JOB
+    lanes = _SMALL_JOB_LANES if small_job else _lanes(network, sparse=has_bags and not dense)
+
+    buckets = []
+    for group in groups:
+        _check_size(group)
+        unpadded = {plate for plate, length in network.graph.plates.items() if length}
+        if small_job and (usual := _usual_lengths(group, _FREE_PADDING / slowness)) is not None:
+            # These keep their masks even without padding, so that ragged data meets the same code.
+            group = group._replace(lengths=usual)
+        else:
+            unpadded |= _unpadded(group, data)
+        if len(data) == 1:
+            size = depth = 1
+        else:
+            size = _chunk_size(group.cells, len(group.samples) / workload.groups, lanes, small_job)
+            depth = max(1, min(int(_STACK / group.cells / size), _DEEPEST))
+        lengths = {**group.cells_at.settled, **group.lengths}
+        buckets.append(
+            Bucket(group.samples, lengths, frozenset(unpadded), dense, group.gaps, group.cells, size, depth, small_job)
+        )
+    return buckets
+
+
+def _is_dense(graph: Graph, data: Dataset, chosen: bool | None) -> bool:
+    if chosen is not None:
+        return chosen
+    return all(data.density(name) > _DENSE_SHARE for name, variable in graph.variables.items() if variable.counts)
+
+
+def _has_smoother(network: Network) -> bool:
+    blocks = network.plan.continuous.values()
+    return any(block.form is Form.GAUSSIAN and is_temporal(network.graph, block.names) for block in blocks)
+
+
+def _chain_states(network: Network) -> float:
+    """About the number of states of the widest discrete chain; 0 if there is none."""
+    return max((step.cost**0.5 for block in network.blocks for step in block.steps if step.chain), default=0)
+
+
+def _groups(network: Network, data: Dataset, dense: bool, extra: int) -> list[_Group]:
+    """The samples by their gaps, and then by their lengths."""
+    graph = network.graph
+    settled = dict(graph.capacities)
+    if dense:
+        settled |= {variable.plates[-1]: variable.states for variable in graph.variables.values() if variable.counts}
+    ragged = {plate: data.lengths[plate] for plate in graph.plates if plate not in settled}
+    worth: float = _WORTH_A_COMPILATION
+    if _chain_states(network) or _has_smoother(network):
+        worth /= _CHAIN_SLOWNESS
+
+    groups = []
+    for gaps, samples in _by_gaps(network, data).items():
+        cells_at = _SampleCells(element_cells(network, dense, gaps), settled, extra)
+        by_length = [_Group(some, lengths, gaps, cells_at) for some, lengths in _by_length(ragged, samples)]
+        groups += _merged(by_length, worth)
+    return groups
+
+
+def _by_gaps(network: Network, data: Dataset) -> dict[bool, np.ndarray]:
+    """The samples without, and those with, a partly missing vector. Each of the latter costs a matrix inverse."""
+    if not network.gapped_vectors:
+        return {False: np.arange(len(data))}
+    partly = data.partly_missing()
+    return {gaps: np.flatnonzero(partly == gaps) for gaps in (False, True) if (partly == gaps).any()}
+
+
+def _ladder(length: float, ratio: float, start: int = 1) -> int:
+    """The least start * ratio ** k, rounded up, that holds the length. The 1e-9 keeps a length on its own rung."""
+    rung = max(0, math.ceil(math.log(max(length, 1) / start, ratio) - 1e-9))
+    return math.ceil(start * ratio**rung - 1e-9)
+
+
+def _by_length(ragged: Mapping[str, np.ndarray], samples: np.ndarray) -> list[tuple[np.ndarray, dict[str, int]]]:
+    """Samples whose lengths reach the same rungs of a geometric ladder, and the lengths of those rungs."""
+    lengths = {plate: all_lengths[samples] for plate, all_lengths in ragged.items()}
+    if all(own.min() == own.max() for own in lengths.values()):
+        return [(samples, {plate: max(1, int(own[0])) for plate, own in lengths.items()})]
+    ratio = 2**0.25 if len(lengths) == 1 else 2**0.5
+    rungs = [np.ceil(np.log(np.maximum(own, 1)) / math.log(ratio) - 1e-9) for own in lengths.values()]
+    _, group_of = np.unique(np.stack(rungs, 1), axis=0, return_inverse=True)
+    group_of = group_of.ravel()
+    ends = np.cumsum(np.bincount(group_of))[:-1]
+    return [
+        (samples[members], {plate: _ladder(int(own[members].max()), ratio) for plate, own in lengths.items()})
+        for members in np.split(np.argsort(group_of, kind="stable"), ends)
+    ]
+
+
+def _merged(groups: Sequence[_Group], worth: float) -> list[_Group]:
+    """Join neighbouring groups while the padding costs less than the `worth` of compiling another shape."""
+
+    def common_lengths(a: _Group, b: _Group) -> dict[str, int]:
+        return {plate: max(length, b.lengths[plate]) for plate, length in a.lengths.items()}
+
+    def padding(a: _Group, b: _Group) -> float:
+        lengths = common_lengths(a, b)
+        return a.padding(lengths) + b.padding(lengths)
+
+    groups = sorted(groups, key=lambda group: group.cells)
+    while len(groups) > 1:
+        paddings = [padding(a, b) for a, b in itertools.pairwise(groups)]
+        if min(paddings) > worth:
+            break
+        i = paddings.index(min(paddings))
+        a, b = groups[i : i + 2]
+        samples = np.sort(np.concatenate([a.samples, b.samples]))
+        groups[i : i + 2] = [a._replace(samples=samples, lengths=common_lengths(a, b))]
+    return groups
+
+
+def _check_size(group: _Group) -> None:
+    if group.cells > LARGEST_SAMPLE:
+        raise LimitError(
+            f"Sample {group.samples[-1]}, with lengths {group.lengths}, needs {group.cells:,.0f} cells at "
+            f"once; the limit is {LARGEST_SAMPLE:,}. Cut it into several samples, or use a Q with smaller blocks "
+            "(see model.explain)."
+        )
+
+
+def _usual_lengths(group: _Group, free_padding: float) -> dict[str, int] | None:
+    """The lengths on the coarsest of a small job's ladders that adds no more than this padding."""
+    for ratio, start in _SMALL_JOB_LADDERS:
+        lengths = {plate: _ladder(length, ratio, start) for plate, length in group.lengths.items()}
+        if group.padding(lengths) <= free_padding:
+            return lengths
+    return None
+
+
+def _unpadded(group: _Group, data: Dataset) -> set[str]:
+    return {plate for plate, length in group.lengths.items() if data.lengths[plate][group.samples].min() == length}
+
+
+def _lanes(network: Network, sparse: bool) -> _Lanes:
+    """For a large job."""
+    if states := _chain_states(network):
+        samples = min(_ladder(_SCAN_STEP / states, 2), _WIDEST_CHAIN_LANES.samples)
+        return _WIDEST_CHAIN_LANES._replace(samples=max(samples, _FEWEST_LANES))
+    if _has_smoother(network):
+        return _SMOOTHER_LANES
+    return _SPARSE_LANES if sparse else _USUAL_LANES
+
+
+def _chunk_size(cells: float, samples: float, lanes: _Lanes, small_job: bool) -> int:
+    """How many of `samples`, of `cells` each, make a chunk. It is a power of two."""
+
+    def fitting(room: float) -> int:
+        return 1 << max(0, int(math.log2(room / cells)))
+
+    cache = _CHUNK.get(jax.default_backend(), _CHUNK["other"])
+    if small_job:
+        cache //= _SMALL_JOB_DIVISOR
+    size = max(fitting(cache), min(lanes.samples, fitting(lanes.most_cells)))
+    if small_job:
+        size = min(size, _SMALL_JOB_SAMPLES)
+    else:
+        size = min(size, _ladder(samples, 2))
+        # Filling up the last chunk may add a fifth to the work.
+        while size > _FEWEST_LANES and -samples % size > samples / 5:
+            size //= 2
+    # With too few samples to vectorise across, loops are vectorised within a single one.
+    return size if size >= min(lanes.samples, _FEWEST_LANES) else 1

@@ -1,0 +1,95 @@
+"""Every option that execution gives XLA, and every workaround for the way JAX compiles and caches."""
+
+from __future__ import annotations
+
+import enum
+import gc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+Options = Mapping[str, bool | int | str]
+
+_CACHE_LINE = 64
+
+
+class Effort(enum.Enum):
+    """How hard the compiler works. Small jobs take longer to optimise for than to compute."""
+
+    LEAST = 0
+    LOW = 1
+    FULL = 2
+
+
+def options(effort: Effort, one_thread: bool = False) -> Options:
+    """XLA's options.
+
+    Args:
+        one_thread: No loop is split between cores. That suits small loops while other stacks keep all cores busy:
+            handing half of such a loop to another thread costs more than the loop.
+    """
+    chosen: dict[str, bool | int | str] = {}
+    if effort is Effort.FULL:
+        chosen["xla_cpu_prefer_vector_width"] = 512
+    elif jax.default_backend() == "cpu":
+        chosen["xla_backend_optimization_level"] = effort.value
+        if jax.__version_info__ < (0, 11):
+            # The older code generator, where it still exists, compiles in half the time and gives slower loops.
+            chosen["xla_cpu_use_fusion_emitters"] = False
+    if one_thread:
+        chosen["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        chosen["xla_cpu_multi_thread_eigen"] = False
+    return chosen
+
+
+def compile_unshared(
+    function: Callable[..., Any],
+    arguments: Sequence[Any],
+    static: Mapping[str, Any],
+    xla_options: Options,
+    donated: Sequence[int],
+) -> jax.stages.Compiled:
+    """An executable for these arguments that only the caller holds, and so can free.
+
+    JAX's caches keep code for as long as the jitted function lives, so this jits a wrapper and discards it.
+    """
+
+    def discarded(*arguments: Any) -> Any:
+        return function(*arguments, **static)
+
+    discarded.__name__ = getattr(function, "__name__", "compiled")
+    jitted = jax.jit(discarded, donate_argnums=donated, compiler_options=dict(xla_options))
+    return jitted.lower(*arguments).compile()
+
+
+def forget_traces() -> None:
+    """Free the traces that JAX keeps of its own jitted functions, such as `jnp.where`, for every shape it has met.
+
+    `jax.clear_caches` would free those, but the user's compiled functions with them.
+    """
+    jitted = type(jax.jit(abs))
+    for function in gc.get_objects():
+        if type(function) is jitted and str(function.__module__).startswith(("jax.", "fedecomp.")):
+            function.clear_cache()  # type: ignore[attr-defined]
+
+
+def get_row(array: jax.Array, i: jax.Array | int) -> jax.Array:
+    """`array[i]`, without the code that would wrap a negative index."""
+    return lax.dynamic_index_in_dim(array, i, 0, keepdims=False, allow_negative_indices=False)
+
+
+def set_row(array: jax.Array, i: jax.Array | int, row: jax.Array) -> jax.Array:
+    """`array.at[i].set(row)`, as an update in place and not a scatter."""
+    return lax.dynamic_update_index_in_dim(array, row, i, 0, allow_negative_indices=False)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """`np.empty` that starts on a cache line. JAX takes such an array without copying it."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + size].view(dtype).reshape(shape)
