@@ -213,50 +213,65 @@ def _run_share(
     share = stacks.share(worker)
     have_totals = any(job.zeros is not None for job in jobs)
     rounds = [share] if have_totals else [[i] for i in share]
-    numbers = {job: stacks.place((job.params, job.tables), worker) for job in jobs}
+    running = _Worker(stacks, jobs, worker)
+    for members, job in itertools.product(rounds, jobs):
+        running.run_round(job, {i: job.first_form(level, i) for i in members})
+    return running.found
 
-    @functools.lru_cache(maxsize=1)
-    def load(i: int) -> Stack:
-        """All jobs share a stack's laying out and its copy to the device."""
-        return jax.device_put(stacks.stack(i)) if len(jobs) > 1 else stacks.stack(i)
 
-    def start(job: Job[Result], forms: Mapping[int, Form]) -> dict[int, Attempt[Result]]:
-        attempts, totals = {}, stacks.place(job.zeros, worker)
+class _Worker(Generic[Result]):
+    """One worker's part in a pass, and what each job has `found` there so far."""
+
+    def __init__(self, stacks: Stacks, jobs: Sequence[Job[Result]], number: int) -> None:
+        self.found: dict[Job[Result], _Found[Result]] = {job: _Found(totals=job.zeros) for job in jobs}
+        self._stacks = stacks
+        self._number = number
+        self._parameters = {job: stacks.place((job.params, job.tables), number) for job in jobs}
+        self._last_stack: dict[int, Stack] = {}
+
+    def run_round(self, job: Job[Result], forms: dict[int, Form]) -> None:
+        """Run the stacks that `forms` names until all checks pass, or until one needs other windows."""
+        while True:
+            attempts = self._start(job, forms)
+            needed = {i: self._form_needed(i, form, attempts[i].checks) for i, form in forms.items()}
+            self.found[job].forms |= needed
+            if needed == forms:
+                self._accept(job, attempts)
+                return
+            if any(needed[i].level > form.level for i, form in forms.items()):
+                return
+            forms = needed
+
+    def _stack(self, i: int) -> Stack:
+        """All jobs share a stack's laying out, and its copy to the device."""
+        if i not in self._last_stack:
+            self._last_stack.clear()
+            stack = self._stacks.stack(i)
+            self._last_stack[i] = jax.device_put(stack) if len(self.found) > 1 else stack
+        return self._last_stack[i]
+
+    def _start(self, job: Job[Result], forms: Mapping[int, Form]) -> dict[int, Attempt[Result]]:
+        attempts = {}
+        totals = self._stacks.place(job.zeros, self._number)
         for i, form in forms.items():
             raise_if_stopped()
-            attempts[i] = job.attempt(Placed(stacks, i, load(i), *numbers[job]), form, totals)
+            attempts[i] = job.attempt(Placed(self._stacks, i, self._stack(i), *self._parameters[job]), form, totals)
             totals = attempts[i].totals
         return attempts
 
-    found: dict[Job[Result], _Found[Result]] = {job: _Found(totals=job.zeros) for job in jobs}
-    for members, job in itertools.product(rounds, jobs):
-        forms = {i: job.first_form(level, i) for i in members}
-        while True:
-            attempts = start(job, forms)
-            tried, forms = forms, {i: _checked(stacks, i, forms[i], attempts[i].checks) for i in members}
-            if forms == tried:
-                _accept(stacks, job, attempts, found[job])
-                break
-            if any(form.level > level for form in forms.values()):
-                break
-        found[job].forms |= forms
-    return found
+    def _form_needed(self, i: int, form: Form, checks: Checks) -> Form:
+        """This waits for the stack's checks."""
+        cancelled = checks.cancelled is not None and bool(np.asarray(checks.cancelled).any())
+        out_of_range = bool(np.asarray(checks.out_of_range).any())
+        return fall_back(form, cancelled=cancelled, out_of_range=out_of_range, cut=self._stacks.is_cut(i))
 
-
-def _checked(stacks: Stacks, i: int, form: Form, checks: Checks) -> Form:
-    """Wait for a stack's checks, and give the form that it needs."""
-    cancelled = checks.cancelled is not None and bool(np.asarray(checks.cancelled).any())
-    out_of_range = bool(np.asarray(checks.out_of_range).any())
-    return fall_back(form, cancelled=cancelled, out_of_range=out_of_range, cut=stacks.is_cut(i))
-
-
-def _accept(stacks: Stacks, job: Job[Result], attempts: Mapping[int, Attempt[Result]], found: _Found[Result]) -> None:
-    """Add a round that has passed its checks to `found`."""
-    for i, attempt in attempts.items():
-        if stacks.is_cut(i):
-            windows = stacks.slots[i].samples
-            found.seams.append(Seams(windows, by_sample(attempt.checks.seams, len(windows))))
-        kept = job.accept(stacks, i, attempt.result)
-        if kept is not None:
-            found.results[i] = kept
-        found.totals = attempt.totals
+    def _accept(self, job: Job[Result], attempts: Mapping[int, Attempt[Result]]) -> None:
+        found = self.found[job]
+        for i, attempt in attempts.items():
+            if self._stacks.is_cut(i):
+                windows = self._stacks.slots[i].samples
+                found.seams.append(Seams(windows, by_sample(attempt.checks.seams, len(windows))))
+            kept = job.accept(self._stacks, i, attempt.result)
+            if kept is not None:
+                found.results[i] = kept
+            found.totals = attempt.totals

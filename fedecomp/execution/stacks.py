@@ -167,11 +167,12 @@ class Stacks:
 
     def in_parallel(self, work: Callable[[int], Result]) -> list[Result]:
         """`work(worker)` for every worker. The first is the calling thread."""
+        if self.workers <= 1:
+            return [work(0)]
         tasks: Tasks[Result] = Tasks()
         with tasks:
             others = [tasks.start(functools.partial(work, worker)) for worker in range(1, self.workers)]
-            first = tasks.run(functools.partial(work, 0))
-            return [first, *map(tasks.result, others)]
+            return [work(0), *map(tasks.result, others)]
 
     def run(self, kernel: Kernel, own: Mapping[int, PyTree], *common: PyTree) -> KernelResult:
         """Run a kernel that needs no checks on all stacks. `own`, and the result's `by_chunk`, are by stack."""

@@ -44,10 +44,10 @@ class Tasks(Generic[Result]):
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        wait([future for future in self._calls if not future.cancel()])
+        if under_way := [future for future in self._calls if not future.cancel()]:
+            wait(under_way)
 
-    def run(self, call: Callable[[], Result]) -> Result:
-        """Run a task in this thread."""
+    def _in_pool(self, call: Callable[[], Result]) -> Result:
         token = _STOP_FLAGS.set(self._flags)
         try:
             with engine_settings():
@@ -57,13 +57,13 @@ class Tasks(Generic[Result]):
 
     def start(self, call: Callable[[], Result]) -> Future[Result]:
         """Hand a task to the pool."""
-        future = _POOL.submit(self.run, call)
+        future = _POOL.submit(self._in_pool, call)
         self._calls[future] = call
         return future
 
     def result(self, future: Future[Result]) -> Result:
         """A task's result, or its error. Each is collected once."""
-        result = self.run(self._calls[future]) if future.cancel() else future.result()
+        result = self._calls[future]() if future.cancel() else future.result()
         del self._calls[future]
         return result
 
