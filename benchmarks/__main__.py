@@ -1,4 +1,4 @@
-"""Time fedecomp's public API beside other libraries, and print Markdown tables.
+"""Time fedecomp's public API beside other libraries or another source tree, and print Markdown tables.
 
 Each case runs in a process of its own. The peers come with `pip install -e ".[benchmarks]"`.
 """
@@ -9,37 +9,59 @@ import platform
 import sys
 import time
 from importlib.metadata import version
+from pathlib import Path
 
+from benchmarks.against import run_against
 from benchmarks.harness import Row, Settings, in_new_process, run_case, suite, tables
 
-SUITES = ("iteration", "jobs", "latency", "gallery")
+SUITES = ("iteration", "jobs", "latency", "gallery", "memmap", "endurance")
 
 
-def main() -> int:
-    """Run what the command line asks for. The exit status is 1 if a case fails to run."""
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=(*SUITES, "memmap", "endurance"), help="default: the first four")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: the first four")
     parser.add_argument("--only", metavar="NAME", action="append", help="run this case; may be repeated")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
-    parser.add_argument("--peers", choices=("all", "fastest", "none"), default="all", help="for the iteration suite")
+    parser.add_argument("--peers", choices=("all", "fastest", "none"), default="all", help="which other libraries run")
     parser.add_argument("--scale", type=float, default=1.0, help="factor on the data's size and on time budgets")
     parser.add_argument("--limit", type=float, default=300.0, help="seconds after which a case is stopped")
     parser.add_argument("--bif", help="path of alarm.bif, from the bnlearn repository, for the case 'alarm'")
+    parser.add_argument("--against", metavar="DIR", type=Path, help="compare with this source tree, not with peers")
+    parser.add_argument("--turns", type=int, default=1, help="with --against: the turns that every case gets")
+    parser.add_argument("--most-turns", type=int, default=4, help="with --against: for a case with a slower row")
+    return parser
+
+
+def main() -> int:
+    """Run what the command line asks for. The exit status is 1 if a case fails, or is slower than in another tree."""
+    parser = _parser()
     options = parser.parse_args()
-    settings = Settings(options.scale, options.peers, options.limit, options.bif)
-    cases = {name: list(suite(name).CASES) for name in ([options.suite] if options.suite else SUITES)}
+    if unknown := set(options.suites).difference(SUITES):
+        parser.error(f"no suite is named {', '.join(sorted(unknown))}. The suites are {', '.join(SUITES)}")
+    if options.against and not (options.against / "fedecomp" / "__init__.py").is_file():
+        parser.error(f"{options.against} is no source tree: it lacks fedecomp/__init__.py")
+    if options.turns < 1:
+        parser.error("--turns must be at least 1")
+    cases = {name: list(suite(name).CASES) for name in options.suites or SUITES[:4]}
     listing = "\n".join(f"{name}: {' '.join(names)}" for name, names in cases.items())
     if options.list:
         print(listing)
         return 0
-    if unknown := set(options.only or ()).difference(*cases.values()):
-        parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are\n{listing}")
+    if options.only:
+        if unknown := set(options.only).difference(*cases.values()):
+            parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are\n{listing}")
+        cases = {name: [case for case in names if case in options.only] for name, names in cases.items()}
+        cases = {name: names for name, names in cases.items() if names}
+    settings = Settings(options.scale, "none" if options.against else options.peers, options.limit, options.bif)
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, JAX {version('jax')}, "
         f"scale {settings.scale:g}"
     )
-    chosen = {name: [case for case in names if case in (options.only or names)] for name, names in cases.items()}
-    return int(sum(run_suite(name, names, settings) for name, names in chosen.items() if names) > 0)
+    if options.against:
+        faults = run_against(options.against.resolve(), cases, settings, options.turns, options.most_turns)
+    else:
+        faults = sum(run_suite(name, names, settings) for name, names in cases.items())
+    return int(faults > 0)
 
 
 def run_suite(name: str, cases: list[str], settings: Settings) -> int:

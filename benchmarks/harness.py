@@ -44,12 +44,15 @@ def run_case(name: str, case: str, settings: Settings) -> Iterable[Row]:
     return suite(name).CASES[case](settings)
 
 
-def in_new_process(limit: float, function: Callable[..., Iterable], *arguments: Any) -> Iterator:
+def in_new_process(
+    limit: float, function: Callable[..., Iterable], *arguments: Any, method: str = "forkserver"
+) -> Iterator:
     """What `function(*arguments)` yields in a new process, which ends itself after `limit` seconds.
 
     The process is forked from one that has imported the suites and run nothing, which saves importing them each time.
+    If the calling process is such a one, the `method` may be "fork".
     """
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context(method)
     context.set_forkserver_preload([name for name in sys.modules if name.startswith("benchmarks.")])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(sender, limit, function, arguments))
@@ -116,9 +119,17 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def duration(seconds: float) -> str:
+class Duration(str):
+    """A cell that shows a time, and keeps its `seconds` for comparing source trees."""
+
+    seconds: float
+
+
+def duration(seconds: float) -> Duration:
     """Seconds or milliseconds."""
-    return f"{figure(seconds)} s" if seconds >= 1 else f"{figure(seconds * 1e3)} ms"
+    cell = Duration(f"{figure(seconds)} s" if seconds >= 1 else f"{figure(seconds * 1e3)} ms")
+    cell.seconds = seconds
+    return cell
 
 
 def comparison(work: str, ours: float, peers: Mapping[str, float], target: float | None) -> Row:
@@ -139,7 +150,7 @@ def measurement(work: str, value: float, show: Callable[[float], str] = duration
     return {
         "Work": work,
         "Measured": show(value),
-        "At most": "" if limit is None else show(limit),
+        "At most": "" if limit is None else str(show(limit)),
         "Met": "" if limit is None else "yes" if value <= limit else "**no**",
     }
 

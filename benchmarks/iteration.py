@@ -26,7 +26,7 @@ def compare(
     states: int,
     fast: Peers,
     *,
-    target: float,
+    target: float | None,
     slow: Peers | None = None,
     respelling: Callable[[int], Any] | None = None,
     **options: Any,
@@ -74,6 +74,30 @@ def ragged_hmm(settings: Settings) -> Iterator[Row]:
     return compare(settings, work, models.gaussian_hmm, X, 8, {"hmmlearn": peer.hmmlearn_hmm}, target=5)
 
 
+def hmm_on_logarithms(settings: Settings) -> Iterator[Row]:
+    """A left-to-right chain on data that goes back and forth. Its scaled probabilities leave their range."""
+    X = _sequences(1024, 200, 4, 8, settings)
+    forward = np.triu(np.ones((8, 8)))
+    init = {"transition": forward / forward.sum(1, keepdims=True), "mean": X[0, ::25], "scale": 0.2}
+    work = f"HMM: {len(X):,} × 200 × 4, 8 states, on logarithms"
+    return compare(settings, work, models.gaussian_hmm, X, 8, {}, target=None, init=init, fixed=list(init))
+
+
+def long_factorial_hmm(settings: Settings) -> Iterator[Row]:
+    """Structured mean field cannot be cut into windows, so its chains run in segments."""
+    X = _sequences(1, 50_000, 8, 8, settings)
+    work = f"Factorial HMM: 1 × {X.shape[1]:,} × 8, 3 chains of 8 states"
+    return compare(settings, work, partial(models.factorial_hmm, 3), X, 8, {}, target=None)
+
+
+def mixture_with_gaps(settings: Settings) -> Iterator[Row]:
+    """Only the vectors that have a gap should pay for a matrix inverse."""
+    X = synthetic.clusters(settings.size(51_200, 512), 8, 8)
+    X[::100, 3] = np.nan
+    work = f"Mixture, full: {len(X):,} × 8, 8 components, a gap in one vector of 100"
+    return compare(settings, work, partial(models.gaussian_mixture, covariance="full"), X, 8, {}, target=None)
+
+
 def dynamical_system(samples: int, steps: int, settings: Settings) -> Iterator[Row]:
     X = _sequences(samples, steps, 8, 4, settings)
     work = f"Linear dynamical system: {len(X)} × {X.shape[1]:,} × 8, 4 dimensions"
@@ -89,7 +113,8 @@ def dense_plsa(settings: Settings) -> Iterator[Row]:
 def _corpus(settings: Settings, skewed: bool = False) -> tuple[Any, str]:
     documents = settings.size(8192)
     X = synthetic.corpus(synthetic.skewed_lengths(documents, 150) if skewed else np.full(documents, 150), 20_000, 40)
-    return X, f"{documents:,} × 20,000, {X.nnz:,} entries, 40 topics" + ", skewed lengths" * skewed
+    work = f"{documents:,} × 20,000, {X.nnz:,} entries, 40 topics"
+    return X, f"{work}, skewed lengths" if skewed else work
 
 
 def sparse_plsa(settings: Settings, *, skewed: bool = False, **options: Any) -> Iterator[Row]:
@@ -112,6 +137,7 @@ CASES = {
     "mixture-float32": partial(mixture, 204_800, 32, 32, target=15, dtype="float32"),
     "mixture-full": partial(mixture, 102_400, 16, 16, kind="full", target=8),
     "mixture-odd": partial(mixture, 150_001, 29, 23, target=8),
+    "mixture-gaps": mixture_with_gaps,
     "hmm": partial(
         hmm, 1024, 200, 4, 8, target=5, slow={**_POMEGRANATE, "BayesPy": peer.bayespy_hmm}, respelling=respelled.hmm
     ),
@@ -120,6 +146,8 @@ CASES = {
     "hmm-long-16": partial(hmm, 1, 200_000, 4, 16, target=3),
     "hmm-odd": partial(hmm, 1001, 197, 5, 7, target=5),
     "hmm-ragged": ragged_hmm,
+    "hmm-logarithms": hmm_on_logarithms,
+    "factorial-long": long_factorial_hmm,
     "lds": partial(dynamical_system, 256, 200),
     "lds-long": partial(dynamical_system, 1, 200_000),
     "plsa-dense": dense_plsa,

@@ -3,6 +3,7 @@
 A peer runs until it stops or its time budget ends, and is timed to the first point within 0.01 nats (per vector or
 token) of its best score. fedecomp is timed in a new process, after imports, on a fit with enough iterations to come
 within 0.001 nats of that point or pass it. "Warm" is the same fit once compiled.
+Without peers, a fit has 12 iterations.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +18,11 @@ from sklearn.mixture import GaussianMixture
 import fedecomp as fd
 from benchmarks import network, scores, synthetic
 from benchmarks import peer_fits as peer
-from benchmarks.harness import Row, Settings, comparison, duration, fit_steps, in_new_process, timed
+from benchmarks.harness import Row, Settings, best_time, comparison, duration, fit_steps, in_new_process, timed
 from fedecomp import models
 
 LADDER = (3, 6, 12, 20, 32, 50, 100, 200)
+ITERATIONS_ALONE = 12
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ def _cold_and_warm(name: str, iterations: int, settings: Settings) -> Iterator[f
 def run_race(name: str, settings: Settings) -> Iterator[Row]:
     race = RACES[name]
     X, held_out = race.split(settings)
+    if settings.peers == "none":
+        cold, _ = timed(race.fit, X, ITERATIONS_ALONE)
+        warm = best_time(race.fit, X, ITERATIONS_ALONE)
+        yield {"Work": race.work.format(X.shape[0]), "fedecomp": duration(cold), "Warm": duration(warm)}
+        return
     our_score = cache(lambda count: race.score(race.fit(X, count).params, held_out))
     our_times = cache(lambda count: list(in_new_process(settings.limit, _cold_and_warm, name, count, settings)))
     for rival, prepare in race.peers.items():
@@ -96,19 +103,22 @@ def run_race(name: str, settings: Settings) -> Iterator[Row]:
 
 def fisher_vectors(settings: Settings) -> Iterator[Row]:
     """Both fit a mixture for 20 iterations and then encode every image, here a grid of descriptors."""
-    from skimage.feature import fisher_vector
-
     images = settings.size(400)
     points = synthetic.clusters(images * 400, 64, 64)
     grids = points.reshape(images, 20, 20, 64)
     features = fd.FisherFeatures(models.grid_mixture(64), per_class=False, max_iter=20, tol=0, random_state=0)
-    mixture = GaussianMixture(64, covariance_type="diag", max_iter=20, tol=0, random_state=0)
     our_fit, our_first, our_next = (timed(f, grids)[0] for f in (features.fit, features.transform, features.transform))
-    their_fit = timed(mixture.fit, points)[0]
-    theirs = timed(lambda: [fisher_vector(grid.reshape(-1, 64), mixture, improved=True) for grid in grids])[0]
+    whole_job, encoding = {}, {}
+    if settings.peers != "none":
+        from skimage.feature import fisher_vector
+
+        mixture = GaussianMixture(64, covariance_type="diag", max_iter=20, tol=0, random_state=0)
+        their_fit = timed(mixture.fit, points)[0]
+        theirs = timed(lambda: [fisher_vector(grid.reshape(-1, 64), mixture, improved=True) for grid in grids])[0]
+        whole_job, encoding = {"scikit-image": their_fit + theirs}, {"scikit-image": theirs}
     work = f"Fisher vectors: {images} × 400 × 64, 64 components"
-    yield comparison(f"{work}, fit and encode", our_fit + our_first, {"scikit-image": their_fit + theirs}, 2)
-    yield comparison(f"{work}, encode once compiled", our_next, {"scikit-image": theirs}, None)
+    yield comparison(f"{work}, fit and encode", our_fit + our_first, whole_job, 2)
+    yield comparison(f"{work}, encode once compiled", our_next, encoding, None)
 
 
 _MIXTURE = partial(Race, model=models.gaussian_mixture, held_out=4000, score=scores.mixture)

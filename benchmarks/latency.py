@@ -56,6 +56,14 @@ def small_fits(settings: Settings) -> Iterator[Row]:
     yield measurement("One sample's later decompose, median", warm, limit=0.002)
 
 
+def first_results(settings: Settings) -> Iterator[Row]:
+    """Under a factorised Q, the first kind of result compiles the loop of sweeps for all the others."""
+    X = synthetic.sequences(32, 50, 4, 4)
+    fitted = fit_steps(models.factorial_hmm(2, 4), X)(2)
+    for method in ("free_energy", "posterior", "decompose"):
+        yield measurement(f"Factorial HMM, 32 × 50 × 4: first {method}", timed(getattr(fitted, method), X)[0])
+
+
 def terms(work: str, model: Any, data: Callable[[Settings], Any], settings: Settings) -> Iterator[Row]:
     X = data(settings)
     work = work.format(len(X))
@@ -66,7 +74,9 @@ def terms(work: str, model: Any, data: Callable[[Settings], Any], settings: Sett
     for name, call in {**calls, "posterior": fitted.posterior}.items():
         call(X)
         limit = 2 if name == 'decompose at "state"' else None
-        yield measurement(f"{work}: {name}, in EM iterations", best_time(call, X) / iteration, figure, limit)
+        seconds = best_time(call, X)
+        yield measurement(f"{work}: {name}", seconds)
+        yield measurement(f"{work}: {name}, in EM iterations", seconds / iteration, figure, limit)
 
 
 def _classes(classes: int, each: int, steps: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +88,7 @@ def _fit_and_apply(work: str, estimator: Any, X: np.ndarray, y: np.ndarray, comp
     method = "predict" if hasattr(estimator, "predict") else "transform"
     yield measurement(f"{work}: fit", timed(estimator.fit, X, y)[0])
     yield measurement(f"{work}: first {method}", timed(getattr(estimator, method), X)[0])
-    yield measurement(f"{work}: later {method}", timed(getattr(estimator, method), X)[0])
+    yield measurement(f"{work}: later {method}", best_time(getattr(estimator, method), X))
     yield measurement(f"{work}: compilations", compiled(), figure)
 
 
@@ -104,6 +114,7 @@ def tenfold(work: str, model: Any, data: Callable[[Settings], Any], axis: int, s
         fit_steps(model, X)(2)
         seconds.append(best_time(fit_steps(model, X), 5))
     work = f"{work}, to {' × '.join(f'{length:,}' for length in large.shape)}"
+    yield measurement(f"{work}: fit", seconds[1])
     yield measurement(f"{work}: growth of a fit's time", seconds[1] / seconds[0], figure, limit=12)
     yield measurement(f"{work}: memory beyond the data, MB", peak_megabytes() - before, figure, limit=1000)
 
@@ -114,6 +125,7 @@ def _points(settings: Settings) -> np.ndarray:
 
 CASES = {
     "small-fits": small_fits,
+    "first-results": first_results,
     "terms-hmm": partial(
         terms,
         "HMM, {:,} × 200 × 4, 8 states",

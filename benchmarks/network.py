@@ -26,6 +26,8 @@ def alarm(settings: Settings) -> Iterator[Row]:
     work = f"Network: {len(hidden)} of {len(nodes)} nodes hidden, 10% missing"
     seconds = our_iteration(_declare(network, hidden), X, settings)
     yield measurement(f"{work}, EM iteration on {len(X):,} rows", seconds, limit=1)
+    if settings.peers == "none":
+        return
     yield from _marginals(network, hidden, X[: settings.size(100)], work)
     yield _em(network, [node for node in nodes if network.get_children(node)][:2], table[:200], settings)
 
