@@ -13,7 +13,7 @@ from scipy.stats import norm
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.execution import executables
-from fedecomp.inference import recursions
+from fedecomp.inference import log_recursions, recursions
 from fedecomp.settings import engine_settings
 
 
@@ -70,8 +70,8 @@ def test_all_three_recursions_on_padded_chains(states, steps, chains, form):
         scaled = recursions.scaled(jax.numpy.exp(emission), jax.numpy.exp(transition), valid)
         return (
             scaled,
-            recursions.logarithmic(emission, transition, valid),
-            recursions.viterbi(emission, transition, valid),
+            log_recursions.logarithmic(emission, transition, valid),
+            log_recursions.viterbi(emission, transition, valid),
         )
 
     with engine_settings():
@@ -125,7 +125,7 @@ def test_sharp_emissions_of_a_single_chain_need_no_logarithms(compiled):
 @pytest.mark.parametrize(("states", "steps"), [(5, 40), (100, 1000)])
 def test_a_chain_on_logarithms_is_exact_without_a_table_of_all_pairs(states, steps, compiled):
     """A left-to-right chain whose data runs right to left. The larger one's pairs are taken in slabs."""
-    assert (steps * states**2 > recursions._KEPT_PAIRS) == (states == 100)
+    assert (steps * states**2 > log_recursions._KEPT_PAIRS) == (states == 100)
     params = hmm(np.triu(np.ones((states, states))) / np.arange(states, 0, -1)[:, None], states / 200)
     x = np.linspace(states, 0, steps)[:, None] + np.random.default_rng(0).normal(size=(steps, 1))
     model, expected = models.gaussian_hmm(states), exact_hmm(params, x)

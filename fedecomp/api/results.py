@@ -31,11 +31,10 @@ from fedecomp.execution.stacks import Stacks
 from fedecomp.plan import Plan
 from fedecomp.settings import engine_settings
 from fedecomp.terms import Column, Decomposition, Scores, Terms
-from fedecomp.terms.granularity import resolve
+from fedecomp.terms.axes import Keep
+from fedecomp.terms.granularity import Granularity, resolve
 
 # The arguments of `Fitted.decompose`. A granularity's keys are factors, pairs of a kind and a factor, or "*".
-Granularity = str | Mapping[Any, str | Sequence[str]]
-Keep = str | Sequence[str] | Mapping[str, int | None]
 
 MAX_RESULT_BYTES = 2**34
 # These granularities are added up from the terms by state, if those have few columns and few terms in all.
@@ -116,7 +115,7 @@ def _terms(states: Sequence[FitState], data: Dataset, granularity: Granularity, 
 
     # Adding up the terms by state saves compiling a coarser reader, wherever they are few.
     by_state = features_for(schema.plan, "state", (), {})
-    assert isinstance(by_state.reader, Decomposition)
+    assert isinstance(by_state.reader, Decomposition) and isinstance(features.reader, Decomposition)
     width = sum(math.prod(axis.size for axis in split.axes) for split in by_state.reader.splits)
     if width > _FEW_COLUMNS or width * len(states) * len(data) > _FEW_TERMS:
         return _read_features(states, data, features)

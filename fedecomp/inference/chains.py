@@ -15,7 +15,7 @@ import numpy as np
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Conditional, Potential
 from fedecomp.graph import lagged
-from fedecomp.inference import recursions
+from fedecomp.inference import log_recursions, recursions
 from fedecomp.inference.block import Diagnostics, Message
 from fedecomp.inference.conditionals import Certain, ChainRule, LogChain, ScaledChain
 from fedecomp.plan import Step
@@ -94,7 +94,7 @@ class Chain:
         """Forward-backward on logarithms."""
         transition = self._log_sum(transitions).map(materialised)
         emission = self._emission(self._log_sum(emissions), padding=0)
-        found = recursions.logarithmic(emission, self._transition(transition), self.valid)
+        found = log_recursions.logarithmic(emission, self._transition(transition), self.valid)
 
         marginals, ahead = self._by_state(found.posterior), self._by_state(found.ahead)
         top = _named(found.top, self.before, self.time, self.lanes)
@@ -112,7 +112,7 @@ class Chain:
         """Q is all on the most probable path."""
         transition = self._log_sum(transitions).map(materialised)
         emission = self._emission(self._log_sum(emissions), padding=0)
-        path, log_z = recursions.viterbi(emission, self._transition(transition), self.valid)
+        path, log_z = log_recursions.viterbi(emission, self._transition(transition), self.valid)
         states = np.arange(math.prod(self.now.values()), dtype=np.int32)[:, None, None]
         chosen = self._by_state(states == path).astype(self.dtype)
         conditionals: dict[str, Conditional] = dict.fromkeys(self.now, Certain())

@@ -77,7 +77,7 @@ class ScaledChain:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LogChain:
-    """q(z_t | z_t-1) = exp(transition + ahead(z_t) - top(z_t-1)) / total(z_t-1); see `recursions.Logarithmic`."""
+    """q(z_t | z_t-1) = exp(transition + ahead(z_t) - top(z_t-1)) / total(z_t-1); see `log_recursions.Logarithmic`."""
 
     marginals: Tensor
     transition: Tensor

@@ -23,7 +23,7 @@ from fedecomp.graph import is_lagged, lagged
 from fedecomp.inference.block import Diagnostics, Mode
 from fedecomp.inference.chains import Chain, Scaled, Smoothed
 from fedecomp.inference.conditionals import Normalised, Table
-from fedecomp.inference.recursions import normalise
+from fedecomp.inference.log_recursions import normalise
 from fedecomp.plan import Step
 from fedecomp.tensors import (
     Tensor,

@@ -1,46 +1,50 @@
-"""Forward-backward on arrays. S counts the states, T the steps and B the chains that run side by side.
+"""Forward-backward on scaled probabilities. S counts the states, T the steps and B the chains that run side by side.
 
-A transition is (S, S), (S, S, B) or (T, S, S, B), indexed [previous, next]; the first step's is ignored.
+    alpha_t = emission_t * (alpha_t-1 @ transition) / total_t,   where total_t makes it sum to 1
+    beta_t-1 = transition @ (emission_t * beta_t) / total_t
+
+The posterior is alpha * beta, and log Z is the sum of log total. A transition is (S, S), (S, S, B) or (T, S, S, B),
+indexed [previous, next]; the first step's is ignored. Where floats cannot hold these, `log_recursions` takes over.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from fedecomp.tensors import Array, materialised
 
-# By itemsize: what is added to each transition, the least normaliser, and the greatest backward message. Within
-# these, the paths that the floor adds and those that underflow loses both weigh less than rounding.
-_RANGES = {8: (1e-210, 1e-90, 1e100), 4: (1e-27, 1e-10, 1e10)}
+
+class _Range(NamedTuple):
+    """Within these limits, the paths that the floor adds and those that underflow loses weigh less than rounding."""
+
+    transition_floor: float
+    least_total: float
+    greatest_beta: float
+
+
+# By itemsize.
+_RANGES = {8: _Range(1e-210, 1e-90, 1e100), 4: _Range(1e-27, 1e-10, 1e10)}
 
 # Few long chains are cut into segments of at least this length, until this many run side by side.
 _SEGMENT = 512
 _LANES = {"cpu": 64, "other": 16384}
+_FEWEST_SEGMENTS = 4
+# The steps of its neighbour from which a segment's start is first guessed.
 _BURN_IN = 64
 # A step over this few numbers is written out. On a CPU the whole scan is then one loop, which segments cannot beat.
 _TINY = 6
-# On logarithms, the weights of up to this many pairs of states are kept. More are computed again on each use.
-_KEPT_PAIRS = 2**22
 
-
-def _push(matrix: Any, vector: Any) -> Any:
-    """(next, previous[, B]) times (previous, B)."""
-    if matrix.ndim > 2:
-        return (matrix * vector).sum(1)
-    if vector.size <= _TINY:
-        return functools.reduce(jnp.add, (matrix[:, i, None] * vector[i] for i in range(len(vector))))
-    return lax.dot(matrix, vector, precision="highest")
+_Results = TypeVar("_Results")
 
 
 class ForwardBackward(NamedTuple):
-    """The posterior is alpha * beta.
+    """The result of both passes.
 
     Attributes:
         alpha, beta: (S, T, B).
@@ -54,210 +58,173 @@ class ForwardBackward(NamedTuple):
     in_range: Array
 
 
+class _Filtered(NamedTuple):
+    """The result of the forward pass."""
+
+    alpha: Array
+    total: Array
+
+
 def scaled(emission: Array, transition: Array, valid: Array | None) -> ForwardBackward:
-    """The recursion on scaled probabilities.
+    """Both passes.
 
     Args:
         emission: (S, T, B), at most 1, and 1 in padding.
         valid: (T, B), false in padding.
     """
-    floor, least, greatest = _RANGES[emission.dtype.itemsize]
-    transition, (states, steps, batch) = transition + floor, emission.shape
-    segments = min(steps // _SEGMENT, _LANES.get(jax.default_backend(), _LANES["other"]) // batch)
-    if segments >= 4 and transition.ndim == 2 and (states * batch > _TINY or jax.default_backend() != "cpu"):
+    limits = _RANGES[emission.dtype.itemsize]
+    transition = transition + limits.transition_floor
+    segments = _count_segments(emission, transition)
+    if segments > 1:
         alpha, beta, total = _in_segments(emission, transition, valid, segments)
     else:
         ones = jnp.ones_like(emission[:, 0])
-        alpha, total = _forward(transition, emission, ones)[1]
-        beta = _backward(transition, emission, total, valid, ones)[1]
+        _, (alpha, total) = _forward(transition, emission, ones)
+        _, beta = _backward(transition, emission, total, valid, ones)
     # Sums, because XLA's min and max may lose a NaN, and with it the value that caused it.
-    return ForwardBackward(alpha, beta, total, (beta.sum() < greatest) & ((1 / total).sum() < 1 / least))
+    in_range = (beta.sum() < limits.greatest_beta) & ((1 / total).sum() < 1 / limits.least_total)
+    return ForwardBackward(alpha, beta, total, in_range)
 
 
-def _at(array: Any, t: Any, axis: int = -2) -> Any:
-    return lax.dynamic_index_in_dim(array, t, axis % array.ndim, False, allow_negative_indices=False)
+def at_step(array: Array, t: Array, axis: int = -2) -> jax.Array:
+    """The slice of one step. By default the array ends in (T, B)."""
+    return lax.dynamic_index_in_dim(array, t, axis % array.ndim, keepdims=False, allow_negative_indices=False)
 
 
-def _put(array: Any, t: Any, value: Any) -> Any:
+def _with_step(array: Array, t: Array, value: Array) -> jax.Array:
     return lax.dynamic_update_index_in_dim(array, value, t, array.ndim - 2, allow_negative_indices=False)
 
 
-def _forward(transition: Any, emission: Any, predicted: Any) -> Any:
-    """Returns the prediction for the step after the last, and each step's alpha and normaliser."""
-    varying = transition.ndim == 4
-    flipped = jnp.roll(transition, -1, 0).swapaxes(1, 2) if varying else materialised(transition.swapaxes(0, 1))
+def transition_at(transition: Array, t: Array) -> Array:
+    """One step's transition, whether or not all steps share it."""
+    return at_step(transition, t, 0) if transition.ndim == 4 else transition
 
-    def step(t: Any, state: Any) -> Any:
-        predicted, (alphas, totals) = state
-        joint = predicted * _at(emission, t)
+
+def _times(matrix: Array, vector: Array) -> Array:
+    """(S, S) or (S, S, B), times (S, B)."""
+    if matrix.ndim > 2:
+        return (matrix * vector).sum(1)
+    if vector.size <= _TINY:
+        return functools.reduce(jnp.add, (matrix[:, i, None] * vector[i] for i in range(len(vector))))
+    return lax.dot(matrix, vector, precision="highest")
+
+
+def _forward(transition: Array, emission: Array, predicted: Array) -> tuple[Array, _Filtered]:
+    """From the prediction (S, B) for the first step: that for the step after the last, and each step's results."""
+    # Indexed [next, previous], and at each step the transition that leaves it.
+    if transition.ndim == 4:
+        onward = jnp.roll(transition, -1, 0).swapaxes(1, 2)
+    else:
+        onward = materialised(transition.swapaxes(0, 1))
+
+    def step(t: Array, state: tuple[Array, _Filtered]) -> tuple[Array, _Filtered]:
+        predicted, so_far = state
+        joint = predicted * at_step(emission, t)
         total = joint.sum(0)
         alpha = joint * (1 / total)
-        return _push(_at(flipped, t, 0) if varying else flipped, alpha), (
-            _put(alphas, t, alpha),
-            _put(totals, t, total),
-        )
+        predicted = _times(transition_at(onward, t), alpha)
+        return predicted, _Filtered(_with_step(so_far.alpha, t, alpha), _with_step(so_far.total, t, total))
 
-    return lax.fori_loop(
-        0, emission.shape[1], step, (predicted, (jnp.zeros_like(emission), jnp.zeros_like(emission[0])))
-    )
+    empty = _Filtered(jnp.zeros_like(emission), jnp.zeros_like(emission[0]))
+    return lax.fori_loop(0, emission.shape[1], step, (predicted, empty))
 
 
-def _backward(transition: Any, emission: Any, total: Any, valid: Any | None, beta: Any) -> Any:
-    """Returns beta for the step before the first, and each step's beta."""
+def _backward(
+    transition: Array, emission: Array, total: Array, valid: Array | None, beta: Array
+) -> tuple[Array, Array]:
+    """From beta (S, B) at the last step: beta at the step before the first, and at each step."""
     steps, scale = emission.shape[1], 1 / total
 
-    def step(i: Any, state: Any) -> Any:
-        t, (beta, betas) = steps - 1 - i, state
-        earlier = _push(
-            _at(transition, t, 0) if transition.ndim == 4 else transition, _at(emission, t) * beta * _at(scale, t)
-        )
-        return (earlier if valid is None else jnp.where(_at(valid, t), earlier, 1)), _put(betas, t, beta)
+    def step(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        beta, betas = state
+        t = steps - 1 - turn
+        earlier = _times(transition_at(transition, t), at_step(emission, t) * beta * at_step(scale, t))
+        if valid is not None:
+            earlier = jnp.where(at_step(valid, t), earlier, 1)
+        return earlier, _with_step(betas, t, beta)
 
     return lax.fori_loop(0, steps, step, (beta, jnp.ones_like(emission)))
 
 
-def _settle(run: Callable[[Any], Any], hand_on: Callable[[Any], Any], guess: Any, rounds: int) -> Any:
-    """Run all segments until each starts from what its neighbour ends with.
-
-    Each round makes one more segment exact. A chain that forgets its past within the burn-in needs a single round.
-    """
-    tolerance = 64 * jnp.finfo(guess.dtype).eps
-
-    def again(state: Any) -> Any:
-        end, results = run(state[1])
-        start = hand_on(end)
-        return state[0] + 1, start, (jnp.abs(start - state[1]) > tolerance * start).any(), results
-
-    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, guess)[1])
-    return lax.while_loop(lambda state: state[2] & (state[0] < rounds), again, (0, guess, True, results))[3]
+def _count_segments(emission: Array, transition: Array) -> int:
+    """Into how many segments to cut each chain; 1 where that would not pay."""
+    states, steps, chains = emission.shape
+    backend = jax.default_backend()
+    if transition.ndim > 2 or (backend == "cpu" and states * chains <= _TINY):
+        return 1
+    segments = min(steps // _SEGMENT, _LANES.get(backend, _LANES["other"]) // chains)
+    return segments if segments >= _FEWEST_SEGMENTS else 1
 
 
-def _in_segments(emission: Any, transition: Any, valid: Any | None, segments: int) -> tuple[Any, Any, Any]:
-    """The same recursion, parallel in time: a long chain's segments are run side by side like separate chains."""
-    _, steps, batch = emission.shape
+def _in_segments(emission: Array, transition: Array, valid: Array | None, segments: int) -> tuple[Array, Array, Array]:
+    """alpha, beta and total, parallel in time: a long chain's segments run side by side like separate chains."""
+    _, steps, chains = emission.shape
     length = -(-steps // segments)
 
-    def cut(x: Any, fill: Any) -> Any:
-        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, segments * length - steps), (0, 0)], constant_values=fill)
-        return x.reshape(*x.shape[:-2], segments, length, batch).swapaxes(-2, -3).reshape(*x.shape[:-2], length, -1)
+    def cut(array: Array, padding: float) -> Array:
+        """From (..., T, B) to (..., length, segments * B)."""
+        leading = array.shape[:-2]
+        margins = [(0, 0) for _ in leading] + [(0, segments * length - steps), (0, 0)]
+        by_segment = jnp.pad(array, margins, constant_values=padding).reshape(*leading, segments, length, chains)
+        return by_segment.swapaxes(-2, -3).reshape(*leading, length, -1)
 
-    def join(x: Any) -> Any:
-        joined = x.reshape(*x.shape[:-1], segments, batch).swapaxes(-2, -3).reshape(*x.shape[:-2], -1, batch)
-        return joined[..., :steps, :]
+    def join(array: Array) -> Array:
+        """Undo `cut`."""
+        leading = array.shape[:-2]
+        by_segment = array.reshape(*leading, length, segments, chains).swapaxes(-2, -3)
+        return by_segment.reshape(*leading, -1, chains)[..., :steps, :]
 
-    emission, valid = cut(emission, 1), cut(jnp.ones((steps, batch), bool) if valid is None else valid, False)
+    emission = cut(emission, 1)
+    valid = cut(jnp.ones((steps, chains), bool) if valid is None else valid, False)
     ones = jnp.ones_like(emission[:, 0])
 
-    def to_next(end: Any) -> Any:
-        return jnp.concatenate([ones[:, :batch], end[:, :-batch]], 1)
+    def to_next(end: Array) -> Array:
+        return jnp.concatenate([ones[:, :chains], end[:, :-chains]], 1)
 
-    guess = to_next(_forward(transition, emission[:, -_BURN_IN:], ones)[0])
-    alpha, total = _settle(lambda start: _forward(transition, emission, start), to_next, guess, segments)
+    guess, _ = _forward(transition, emission[:, -_BURN_IN:], ones)
+    alpha, total = _settle(lambda start: _forward(transition, emission, start), to_next, to_next(guess), segments)
 
-    def to_previous(end: Any) -> Any:
+    def to_previous(end: Array) -> Array:
         """Rescaled so that the posterior sums to 1, since the recursion never forgets the scale of its start."""
-        beta = jnp.concatenate([end[:, batch:], ones[:, :batch]], 1)
+        beta = jnp.concatenate([end[:, chains:], ones[:, :chains]], 1)
         return beta / (alpha[:, -1] * beta).sum(0)
 
-    guess = to_previous(_backward(transition, emission[:, :_BURN_IN], total[:_BURN_IN], valid[:_BURN_IN], ones)[0])
-    beta = _settle(lambda start: _backward(transition, emission, total, valid, start), to_previous, guess, segments)
+    def backward(start: Array) -> tuple[Array, Array]:
+        return _backward(transition, emission, total, valid, start)
+
+    guess, _ = _backward(transition, emission[:, :_BURN_IN], total[:_BURN_IN], valid[:_BURN_IN], ones)
+    beta = _settle(backward, to_previous, to_previous(guess), segments)
     return join(alpha), join(beta), join(total)
 
 
-class Logarithmic(NamedTuple):
-    """Arrays of (S, T, B), by which q(z_t = j | z_t-1 = i) = exp(transition[i, j] + ahead[j] - top[i]) / total[i].
+class _Round(NamedTuple):
+    """The state of `_settle`: the rounds so far, each segment's next start, and whether any start has changed."""
 
-    Attributes:
-        ahead: For each state of a step, the log weight of that step's emission and of all that follows.
-        top, total: For each state of the step before, the normaliser in two parts, as in a stable softmax.
-        log_z: (T, B), each step's share of log Z.
-        weights: (T, next, previous, B), the exponential above; None where that would be large.
+    number: Array | int
+    start: Array
+    changed: Array | bool
+
+
+def _settle(
+    run: Callable[[Array], tuple[Array, _Results]], hand_on: Callable[[Array], Array], guess: Array, rounds: int
+) -> _Results:
+    """Run all segments until each starts from what its neighbour ends with.
+
+    `run` takes the segments' starts, and gives their ends and their results. `hand_on` turns ends into starts. Each
+    round makes one more segment exact. A chain that forgets its past within the burn-in needs a single round.
     """
+    tolerance = 64 * jnp.finfo(guess.dtype).eps
 
-    posterior: Any = None
-    ahead: Any = None
-    top: Any = None
-    total: Any = None
-    log_z: Any = None
-    weights: Any = None
+    def unsettled(state: tuple[_Round, _Results]) -> Array | bool:
+        last, _ = state
+        return last.changed & (last.number < rounds)
 
+    def again(state: tuple[_Round, _Results]) -> tuple[_Round, _Results]:
+        last, _ = state
+        end, results = run(last.start)
+        start = hand_on(end)
+        return _Round(last.number + 1, start, (jnp.abs(start - last.start) > tolerance * start).any()), results
 
-def _by_step(transition: Any) -> Callable[[Any], Any]:
-    """From a step to its transition as (next, previous, B or 1). Reducing over a leading axis vectorises."""
-    if transition.ndim == 4:
-        return lambda t: _at(transition, t, 0).swapaxes(0, 1)
-    flipped = materialised(jnp.atleast_3d(transition).swapaxes(0, 1))
-    return lambda _: flipped
-
-
-def _total(pairs: Any, axis: int) -> Any:
-    """Sum (S, S, B) over one state. The selection keeps XLA from taking an exponential into the sum, which is slow."""
-    return jnp.where(pairs == 0, 0, pairs).sum(axis)
-
-
-def _back_on_logs(emission: Any, transition: Any, valid: Any | None, best: bool) -> Logarithmic:
-    """With the steps first, and no posterior yet. With `best`, maxima replace the sums, and only `ahead` is kept."""
-    transition_at, few = _by_step(transition), emission.size * len(emission) <= _KEPT_PAIRS
-
-    def step(beta: Any, inputs: Any) -> Any:
-        t, emitted, is_valid = inputs
-        ahead = emitted + beta
-        scores = transition_at(t) + ahead[:, None]
-        earlier = top = scores.max(0)
-        found = Logarithmic(ahead=ahead)
-        if not best:
-            weights = jnp.exp(scores - top)
-            found = found._replace(top=top, total=_total(weights, 0), weights=weights if few else None)
-            earlier = top + jnp.log(found.total)
-        log_z = earlier.max(0)
-        beta = earlier - log_z if is_valid is None else jnp.where(is_valid, earlier - log_z, 0)
-        return beta, found._replace(log_z=log_z)
-
-    inputs = np.arange(emission.shape[1], dtype=np.int32), emission.swapaxes(0, 1), valid
-    found = lax.scan(step, jnp.zeros_like(emission[:, 0]), inputs, reverse=True)[1]
-    return found._replace(log_z=found.log_z.at[0].set(normalise(found.ahead[0], 0, best)[1]))
-
-
-def logarithmic(emission: Any, transition: Any, valid: Any | None) -> Logarithmic:
-    """The recursion on logarithms, exact at any range."""
-    found, transition_at = _back_on_logs(emission, transition, valid, best=False), _by_step(transition)
-
-    def step(posterior: Any, inputs: Any) -> Any:
-        t, here = inputs
-        weights = jnp.exp(transition_at(t) + here.ahead[:, None] - here.top) if here.weights is None else here.weights
-        posterior = jnp.where(t == 0, posterior, _total(weights * (posterior / here.total), 1))
-        return posterior, posterior
-
-    first = normalise(found.ahead[0], 0, False)[0]
-    posterior = lax.scan(step, first, (np.arange(len(found.ahead), dtype=np.int32), found))[1]
-    posterior, ahead, top, total = (x.swapaxes(0, 1) for x in (posterior, found.ahead, found.top, found.total))
-    return found._replace(posterior=posterior, ahead=ahead, top=top, total=total)
-
-
-def viterbi(emission: Any, transition: Any, valid: Any | None) -> tuple[Any, Any]:
-    """The most probable path, and each step's share of its log weight; both (T, B). Ties go to the lowest state.
-
-    No back-pointers are stored: the way forward works out the one that it follows, from one row of the transition.
-    """
-    found = _back_on_logs(emission, transition, valid, best=True)
-    transition = transition if transition.ndim == 4 else jnp.atleast_3d(transition)
-
-    def step(state: Any, inputs: Any) -> Any:
-        t, ahead = inputs
-        matrix = _at(transition, t, 0) if transition.ndim == 4 else transition
-        row = jnp.take_along_axis(matrix, state[None, None], 0, mode="promise_in_bounds")[0]
-        state = lax.argmax(jnp.where(t == 0, ahead, row + ahead), 0, np.int32)
-        return state, state
-
-    start = jnp.zeros(emission.shape[2], np.int32)
-    return lax.scan(step, start, (np.arange(len(found.ahead), dtype=np.int32), found.ahead))[1], found.log_z
-
-
-def normalise(log: Any, axis: int, best: bool) -> tuple[Any, Any]:
-    """Probabilities and log normaliser along an axis; with `best`, the first maximum's indicator and value."""
-    top = log.max(axis)
-    if best:
-        return jax.nn.one_hot(log.argmax(axis), log.shape[axis], axis=axis, dtype=log.dtype), top
-    weights = jnp.exp(log - jnp.expand_dims(top, axis))
-    total = weights.sum(axis)
-    return weights / jnp.expand_dims(total, axis), top + jnp.log(total)
+    _, shapes = jax.eval_shape(run, guess)
+    _, results = lax.while_loop(unsettled, again, (_Round(0, guess, True), jax.tree.map(jnp.zeros_like, shapes)))
+    return results

@@ -50,27 +50,28 @@ class _Table(NamedTuple):
 
 
 def start_in_support(network: Network, scope: Scope) -> Posterior:
-    """The discrete blocks' even odds in `scope`, but one configuration for each sample in which those reach a zero."""
-    cut = [term for density in network.external if _may_block(network, density) for term in density.terms]
-    if not cut:
+    """Q's discrete marginals: those of `scope`, but one configuration for each sample in which they reach a zero."""
+    risky = [term for density in network.external if _may_block(network, density) for term in density.terms]
+    if not risky:
         return Posterior()
-    samples = {SAMPLE: scope.sizes[SAMPLE]}
-    outside = expected_log_density(scope, cut).expand(samples).data < _IMPOSSIBLE
+    samples = scope.sizes[SAMPLE]
+    is_outside = expected_log_density(scope, risky).expand({SAMPLE: samples}).data < _IMPOSSIBLE
     choices = _number_choices(network, scope)
-    result = jax.ShapeDtypeStruct((scope.sizes[SAMPLE], sum(c.data.size for c in choices.values())), np.bool_)
+    count = sum(numbers.data.size for numbers in choices.values())
 
     def search() -> Array:
         densities = [density for density in network.touching(choices) if not density.summands]
         tables = lax.stop_gradient([_tabulate(scope, density, choices) for density in densities])
-        return jax.pure_callback(functools.partial(_search, result.shape[1]), result, tables, outside)
+        result = jax.ShapeDtypeStruct((samples, count), np.bool_)
+        return jax.pure_callback(functools.partial(_search, count), result, tables, is_outside)
 
-    chosen = lax.cond(outside.any(), search, lambda: jnp.zeros(result.shape, bool))
+    chosen = lax.cond(is_outside.any(), search, lambda: jnp.zeros((samples, count), bool))
     discrete: dict[int, dict[tuple[str, ...], tuple[Tensor, ...]]] = {}
     for name, numbers in choices.items():
-        point = Tensor(chosen[:, numbers.data], (SAMPLE, *numbers.dims)).astype(scope.dtype)
-        found = point.sum([name]).map(lambda total: total > 0)
-        position = scope.plan.position[name]
-        discrete.setdefault(position, {})[name,] = (lift(jnp.where, found, point, scope.joint([name])),)
+        one_hot = Tensor(chosen[:, numbers.data], (SAMPLE, *numbers.dims)).astype(scope.dtype)
+        has_choice = one_hot.sum([name]).map(lambda total: total > 0)
+        marginal = lift(jnp.where, has_choice, one_hot, scope.joint([name]))
+        discrete.setdefault(scope.plan.position[name], {})[name,] = (marginal,)
     return Posterior(discrete=discrete)
 
 
@@ -81,15 +82,17 @@ def _hidden_states(scope: Scope, density: Density) -> list[str]:
 def _may_block(network: Network, density: Density) -> bool:
     """Whether the density can be zero, and has discrete variables that are independent under Q."""
     states = [current(name) for name in network.graph.states(density.factor.scope) if current(name) in network.hidden]
-    blocks = [network.plan.block_of[name] for name in states]
-    independent = len(states) > 1 and (len(set(blocks)) > 1 or not blocks[0].eliminates)
-    return independent and not density.factor.gaussian
+    if density.factor.gaussian or len(states) < 2:
+        return False
+    first, *others = (network.plan.block_of[name] for name in states)
+    return not first.eliminates or any(other is not first for other in others)
 
 
 def _number_choices(network: Network, scope: Scope) -> dict[str, Tensor]:
     """For each hidden discrete variable, the numbers of its choices: (plates..., states)."""
     choices, count = {}, 0
-    for name in (name for block in network.blocks for name in block.discrete):
+    names = [name for block in network.blocks for name in block.discrete]
+    for name in names:
         variable = scope.graph[name]
         dims = plate_dims(variable.plates)[:-1]
         shape = (*(scope.sizes[dim] for dim in dims), variable.states)
@@ -109,7 +112,8 @@ def _tabulate(scope: Scope, density: Density, choices: dict[str, Tensor]) -> _Ta
     logs = [scope.expect([*operands(scope, term), *common], (*elements, *states), states) for term in density.terms]
     first_choices = []
     for name in states:
-        logs.append(scope.step(name, scope.evidence(current(name))).rename({current(name): name}).map(safe_log))
+        allowed = scope.step(name, scope.evidence(current(name))).rename({current(name): name})
+        logs.append(allowed.map(safe_log))
         first = scope.step(name, choices[current(name)].at(current(name), 0))
         first_choices.append(first.expand(plates).data.ravel())
     # The host gets float32, which needs no setting of JAX's in the thread that calls it.
@@ -123,54 +127,84 @@ def _search(count: int, tables: Sequence[_Table], wanted: np.ndarray) -> np.ndar
     """(samples, choices): a configuration for each wanted sample, and no choice where there is none."""
     tables, wanted = jax.device_get((tables, wanted))
     chosen = np.zeros((len(wanted), count), bool)
-    rows = np.hstack([x.reshape(len(wanted), -1) for table in tables for x in (table.log, table.counted)])
+    problems = np.hstack([x.reshape(len(wanted), -1) for table in tables for x in (table.log, table.counted)])
     for sample in np.flatnonzero(wanted).tolist():
-        if sample and wanted[sample - 1] and np.array_equal(rows[sample], rows[sample - 1]):
-            chosen[sample] = chosen[sample - 1]  # A chunk is filled up with copies of its last sample.
+        if sample and wanted[sample - 1] and np.array_equal(problems[sample], problems[sample - 1]):
+            chosen[sample] = chosen[sample - 1]  # A batch is filled up with copies of its last sample.
         else:
-            chosen[sample, _solve(tables, sample)] = True
+            program = _IntegerProgram()
+            for table in tables:
+                program.add(table, sample)
+            chosen[sample, program.solve()] = True
     return chosen
 
 
-def _solve(tables: Sequence[_Table], sample: int) -> np.ndarray:
-    """The choices of one probable configuration.
+class _IntegerProgram:
+    """The search for one sample's most probable configuration.
 
-    There is an unknown for each possible cell of each table at each element, and a binary one for each choice.
-    Maximise the cells' log probabilities, where each element takes one cell, and where the cells that agree with a
-    choice add up to it.
+    There is an unknown in [0, 1] for each possible *cell* of each table at each element, and a binary one for each
+    choice. It maximises the sum of the cells times their log probabilities, under two kinds of equation:
+
+        for each table and element:     the sum of its cells = 1;
+        and for each of their choices:  the sum of the cells that agree with it - the choice = 0.
+
+    Attributes:
+        gains: The cells' log probabilities.
+        totals: The equations' right-hand sides.
+        of_cells, of_choices: (2, entries) arrays, of an equation's number and that of a cell or choice in it.
     """
-    gains, totals, rows, cells, choice_rows, choices = [], [], [], [], [], []
-    row_count = cell_count = 0
-    for table in tables:
-        counted = table.counted[sample]
-        log = table.log[sample, counted]
-        element, *states = possible = np.nonzero(log > _IMPOSSIBLE)
-        own_cells = cell_count + np.arange(len(element))
-        gains.append(log[possible])
-        rows.append(row_count + element)
-        cells.append(own_cells)
-        totals.append(np.ones(len(log)))
-        row_count, cell_count = row_count + len(log), cell_count + len(element)
-        for state, size, first in zip(states, log.shape[1:], table.first_choices, strict=True):
-            rows.append(row_count + element * size + state)
-            cells.append(own_cells)
-            choice_rows.append(row_count + np.arange(len(log) * size))
-            choices.append((first[counted, None] + np.arange(size)).ravel())
-            totals.append(np.zeros(len(log) * size))
-            row_count += len(log) * size
-    used, columns = np.unique(np.concatenate(choices), return_inverse=True)
-    of_cells = _ones_at(np.concatenate(rows), np.concatenate(cells), (row_count, cell_count))
-    of_choices = _ones_at(np.concatenate(choice_rows), columns, (row_count, len(used)))
-    total = np.concatenate(totals)
-    solution = milp(
-        -np.concatenate([*gains, np.zeros(len(used))]),
-        integrality=np.arange(cell_count + len(used)) >= cell_count,
-        bounds=Bounds(0, 1),
-        constraints=LinearConstraint(hstack([of_cells, -of_choices]), total, total),
-        options={"mip_rel_gap": _GAP},
-    )
-    return used[:0] if solution.x is None else used[solution.x[cell_count:] > 0.5]
 
+    def __init__(self) -> None:
+        self.gains: list[np.ndarray] = []
+        self.totals: list[np.ndarray] = []
+        self.of_cells: list[np.ndarray] = []
+        self.of_choices: list[np.ndarray] = []
+        self.cell_count = self.equation_count = 0
 
-def _ones_at(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> coo_array:
-    return coo_array((np.ones(len(rows)), (rows, columns)), shape)
+    def _new_cells(self, gains: np.ndarray) -> np.ndarray:
+        self.gains.append(gains)
+        self.cell_count += len(gains)
+        return np.arange(self.cell_count - len(gains), self.cell_count)
+
+    def _new_equations(self, count: int, total: float) -> np.ndarray:
+        self.totals.append(np.full(count, total))
+        self.equation_count += count
+        return np.arange(self.equation_count - count, self.equation_count)
+
+    def add(self, table: _Table, sample: int) -> None:
+        counted = np.asarray(table.counted[sample])
+        log = np.asarray(table.log[sample])[counted]
+        elements, *sizes = log.shape
+        possible = np.nonzero(log > _IMPOSSIBLE)
+        cells = self._new_cells(log[possible])
+        element_of_cell, *states_of_cell = possible
+
+        by_element = self._new_equations(elements, total=1)
+        self.of_cells.append(np.stack([by_element[element_of_cell], cells]))
+        for state_of_cell, size, first in zip(states_of_cell, sizes, table.first_choices, strict=True):
+            by_choice = self._new_equations(elements * size, total=0)
+            choices = np.asarray(first)[counted, None] + np.arange(size)
+            self.of_cells.append(np.stack([by_choice[element_of_cell * size + state_of_cell], cells]))
+            self.of_choices.append(np.stack([by_choice, choices.ravel()]))
+
+    def solve(self) -> np.ndarray:
+        """The numbers of the choices that are made; none if the sample is impossible."""
+        equations, choices = np.hstack(self.of_choices)
+        used, columns = np.unique(choices, return_inverse=True)
+        of_choices = self._matrix(equations, columns, len(used))
+        equations, cells = np.hstack(self.of_cells)
+        of_cells = self._matrix(equations, cells, self.cell_count)
+        totals = np.concatenate(self.totals)
+        solution = milp(
+            -np.concatenate([*self.gains, np.zeros(len(used))]),
+            integrality=np.arange(self.cell_count + len(used)) >= self.cell_count,
+            bounds=Bounds(0, 1),
+            constraints=LinearConstraint(hstack([of_cells, -of_choices]), totals, totals),
+            options={"mip_rel_gap": _GAP},
+        )
+        if solution.x is None:
+            return used[:0]
+        return used[solution.x[self.cell_count :] > 0.5]
+
+    def _matrix(self, equations: np.ndarray, unknowns: np.ndarray, width: int) -> coo_array:
+        return coo_array((np.ones(len(equations)), (equations, unknowns)), (self.equation_count, width))

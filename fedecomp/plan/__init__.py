@@ -5,7 +5,8 @@ from fedecomp.plan.conjugacy import is_of_matrix, products_of, spread_of, statis
 from fedecomp.plan.elimination import Step, eliminate, settle_lag
 from fedecomp.plan.explain import Explanation, explain
 from fedecomp.plan.neighbours import is_temporal
-from fedecomp.plan.planning import Plan, Rule, make_plan
+from fedecomp.plan.planning import Plan, make_plan
+from fedecomp.plan.rules import Rule
 
 __all__ = [
     "Belief",

@@ -1,30 +1,51 @@
-"""Checking a user's Q against the graph, and choosing one when there is none."""
+"""Checking a user's Q against the graph, and choosing one when there is none.
+
+The automatic Q is one exact factor over each connected set of latents, if that is cheap. Otherwise it starts from a
+factor for each latent, and joins neighbours for as long as the result stays cheap.
+"""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from fedecomp import language
 from fedecomp.errors import DeclarationError, LimitError
-from fedecomp.graph import Graph, current, is_lagged
+from fedecomp.graph import Graph, Variable, current, is_lagged
 from fedecomp.language import MeanField
 from fedecomp.plan.blocks import BlockPlan, Request
-from fedecomp.plan.neighbours import components, factors_of, is_temporal
+from fedecomp.plan.neighbours import components, factors_of, is_temporal, members
 
-# The automatic Q joins latents while their tables stay under this many cells for each element.
-_CHEAP = 2**15
+# A joint factor is cheap up to this many cells for each element, or up to this multiple of its variables' own.
+_CHEAP_CELLS = 2**15
+_CHEAP_MULTIPLE = 4
+
+
+class Resolved(NamedTuple):
+    """Q's blocks over each sample's variables, and the parameters that get a posterior."""
+
+    blocks: list[BlockPlan]
+    posteriors: set[str]
 
 
 def hidden_names(graph: Graph) -> list[str]:
     """Everything that Q covers for each sample. A discrete observed parent is hidden wherever it is missing."""
+
+    def is_discrete_parent(variable: Variable) -> bool:
+        return variable.enumerated and not variable.counts and bool(graph.children(variable.name))
+
     return [
         name
-        for name, v in graph.variables.items()
-        if v.role == "latent"
-        or v.per_sample
-        or (v.role == "observed" and v.enumerated and not v.counts and graph.children(name))
+        for name, variable in graph.variables.items()
+        if variable.role == "latent"
+        or variable.per_sample
+        or (variable.role == "observed" and is_discrete_parent(variable))
     ]
+
+
+def _latents(graph: Graph) -> list[str]:
+    return [name for name in hidden_names(graph) if graph[name].role != "param"]
 
 
 def _exact_or_none(request: Request, names: Sequence[str]) -> BlockPlan | None:
@@ -39,50 +60,50 @@ def _join_greedily(request: Request, names: Sequence[str]) -> list[tuple[str, ..
     graph = request.graph
     alone = {name: block.cost for name in names if (block := _exact_or_none(request, [name]))}
 
-    def cheap(group: Sequence[str]) -> bool:
+    def is_cheap(group: Sequence[str]) -> bool:
         block = _exact_or_none(request, group)
-        return block is not None and block.cost <= max(_CHEAP, 4 * sum(alone[name] for name in group))
+        limit = max(_CHEAP_CELLS, _CHEAP_MULTIPLE * sum(alone[name] for name in group))
+        return block is not None and block.cost <= limit
 
-    if cheap(list(alone)):
+    if is_cheap(list(alone)):
         return components(graph, alone)
-    groups: dict[str, tuple[str, ...]] = {name: (name,) for name in alone}
-    scopes = [graph.ordered(set(map(current, f.scope)).intersection(alone)) for f in factors_of(graph, alone)]
-    pairs = dict.fromkeys((a, b) for scope in scopes for a, b in itertools.pairwise(scope))
+    group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in alone}
     tried = set()
-    for a, b in sorted(pairs, key=lambda pair: sum(graph[name].is_data for name in pair)):
-        merged = graph.ordered(groups[a] + groups[b])
-        if groups[a] != groups[b] and merged not in tried and cheap(merged):
-            groups.update(dict.fromkeys(merged, merged))
-        tried.add(merged)
-    return list(dict.fromkeys(groups.values()))
+    for a, b in _neighbour_pairs(graph, alone):
+        joined = graph.ordered(group_of[a] + group_of[b])
+        if group_of[a] != group_of[b] and joined not in tried and is_cheap(joined):
+            group_of.update(dict.fromkeys(joined, joined))
+        tried.add(joined)
+    return list(dict.fromkeys(group_of.values()))
+
+
+def _neighbour_pairs(graph: Graph, names: Collection[str]) -> list[tuple[str, str]]:
+    """Variables that follow each other in some factor. Pairs of latents come before those with observed variables."""
+    scopes = [graph.ordered(map(current, members(factor, names))) for factor in factors_of(graph, names)]
+    pairs = dict.fromkeys(pair for scope in scopes for pair in itertools.pairwise(scope))
+    return sorted(pairs, key=lambda pair: sum(graph[name].is_data for name in pair))
 
 
 def automatic_q(request: Request) -> MeanField:
     """The most exact Q that is cheap."""
-    graph = request.graph
-    latents = [name for name in hidden_names(graph) if graph[name].role != "param"]
-    groups = [group for part in components(graph, latents) for group in _join_greedily(request, part)]
-    kinds = [language.chain if is_temporal(graph, group) else language.joint for group in groups]
-    return language.mean_field(*(kind(*group) for kind, group in zip(kinds, groups, strict=True)))
+    graph, blocks = request.graph, []
+    for part in components(graph, _latents(graph)):
+        for group in _join_greedily(request, part):
+            blocks.append(language.chain(*group) if is_temporal(graph, group) else language.joint(*group))
+    return language.mean_field(*blocks)
 
 
 def _expand(graph: Graph, block: language.Block, taken: set[str]) -> list[str]:
-    """The variables that a block names, with the copies of discrete latents spelled out."""
+    """The variables that a block names, with the copies of discrete latents spelled out. They are added to `taken`."""
     if block.kind == "posterior":
-        allowed, what = [name for name, v in graph.variables.items() if v.role == "param"], "parameters"
+        allowed = [name for name, variable in graph.variables.items() if variable.role == "param"]
     else:
-        allowed, what = [name for name in hidden_names(graph) if graph[name].role != "param"], "latents"
+        allowed = _latents(graph)
     names = []
     for name in block.names:
-        found = [n for n in allowed if name in (n, graph[n].source)]
+        found = [other for other in allowed if name in (other, graph[other].source)]
         if not found:
-            hint = (
-                " A posterior over a parameter is fd.posterior." if what == "latents" and name in graph.declared else ""
-            )
-            sources = list(dict.fromkeys(graph[n].source for n in allowed))
-            raise DeclarationError(
-                f"Q's block {block} names {name!r}, which is not one of the model's {what}: {sources}.{hint}"
-            )
+            raise _unknown_name(graph, block, name, allowed)
         if taken.intersection(found):
             raise DeclarationError(f"Q names {name!r} twice. Each variable belongs to one block.")
         taken.update(found)
@@ -90,23 +111,36 @@ def _expand(graph: Graph, block: language.Block, taken: set[str]) -> list[str]:
     return names
 
 
+def _unknown_name(graph: Graph, block: language.Block, name: str, allowed: Sequence[str]) -> DeclarationError:
+    what = "parameters" if block.kind == "posterior" else "latents"
+    sources = list(dict.fromkeys(graph[other].source for other in allowed))
+    message = f"Q's block {block} names {name!r}, which is not one of the model's {what}: {sources}."
+    if what == "latents" and name in graph.declared:
+        message += " A posterior over a parameter is fd.posterior."
+    return DeclarationError(message)
+
+
 def _exact_blocks(request: Request, block: language.Block, names: Sequence[str]) -> list[BlockPlan]:
+    """A declared joint factor, as one block for each connected part of it."""
     graph = request.graph
-    if block.kind == "chain" and not any(f.step or any(map(is_lagged, f.parents)) for f in factors_of(graph, names)):
+    has_chain = any(factor.step or any(map(is_lagged, factor.parents)) for factor in factors_of(graph, names))
+    if block.kind == "chain" and not has_chain:
         raise DeclarationError(f"Q's block {block} has no chain. Declare one with then=, or use fd.joint.")
     try:
         return [request.block(group, "joint") for group in components(graph, names)]
     except (DeclarationError, LimitError) as error:
         chains = [language.chain(n) for n in names if is_temporal(graph, [n]) and _exact_or_none(request, [n])]
-        shown = ", ".join(f"fd.{chain}" for chain in chains[:4]) + (", ..." if len(chains) > 4 else "")
+        shown = ", ".join(f"fd.{chain}" for chain in chains[:4])
+        if len(chains) > 4:
+            shown += ", ..."
         raise type(error)(
             f"Q's block {block} cannot be built. {error} Use q=fd.mean_field({shown}), or leave q out to get the "
             "most exact Q that is cheap."
         ) from None
 
 
-def resolve_q(request: Request, q: MeanField) -> tuple[list[BlockPlan], set[str]]:
-    """Q's blocks over each sample's variables, and the parameters that get a posterior."""
+def resolve_q(request: Request, q: MeanField) -> Resolved:
+    """A latent that Q does not name gets a block of its own, and such a per-sample parameter is a point estimate."""
     graph, taken = request.graph, set[str]()
     named = [(declared, _expand(graph, declared, taken)) for declared in q.blocks]
     blocks, points, posteriors = [], set(), set()
@@ -127,4 +161,4 @@ def resolve_q(request: Request, q: MeanField) -> tuple[list[BlockPlan], set[str]
         if name not in covered:
             point = name in points or (graph[name].per_sample and name not in posteriors)
             blocks.append(request.block([name], "point" if point else "own"))
-    return blocks, posteriors
+    return Resolved(blocks, posteriors)

@@ -1,4 +1,8 @@
-"""The order in which a block's discrete variables are summed out, and what that costs."""
+"""The order in which a block's discrete variables are summed out, and what that costs.
+
+It is variable elimination on the graph alone. Summing a variable out needs a table over it and its neighbours, which
+are its *separator*, and leaves those joined to each other. A chain's variables are summed out together, for all steps.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,11 @@ from fedecomp.graph import Graph, current, is_lagged, lagged
 
 @dataclass(frozen=True)
 class Step:
-    """Sum out one variable, or the variables of a chain. It leaves q(names | separator)."""
+    """Sum out one variable, or the variables of a chain. It leaves q(names | separator).
+
+    Attributes:
+        cost: The cells of its table, for each element of the plates.
+    """
 
     names: tuple[str, ...]
     separator: tuple[str, ...]
@@ -22,18 +30,29 @@ class Step:
 
     def conditions(self, name: str) -> tuple[str, ...]:
         """What `name` is conditioned on when Q's entropy is split by the chain rule."""
-        earlier = (*map(lagged, self.names), *self.names[: self.names.index(name)]) if self.chain else ()
-        return (*earlier, *self.separator)
+        if not self.chain:
+            return self.separator
+        earlier = self.names[: self.names.index(name)]
+        return (*map(lagged, self.names), *earlier, *self.separator)
 
 
 def settle_lag(graph: Graph, names: Collection[str]) -> dict[str, str]:
-    """If a plate's variables among `names` are all from the step before, their names in the present."""
+    """If a plate's variables among `names` are all from the step before, their names in the present; else nothing.
+
+    A table over them then joins no two steps, and can be moved one step back.
+    """
     past = [name for name in names if is_lagged(name)]
-    present = past and any(not is_lagged(name) and graph[name].plates == graph[past[0]].plates for name in names)
-    return {} if present else {name: current(name) for name in past}
+    if not past:
+        return {}
+    plates = graph[past[0]].plates
+    if any(not is_lagged(name) and graph[name].plates == plates for name in names):
+        return {}
+    return {name: current(name) for name in past}
 
 
 class _Eliminator:
+    """`neighbours` holds the variables that are left, each with those that it shares a table with."""
+
     def __init__(self, graph: Graph, names: Sequence[str], scopes: Iterable[Collection[str]]) -> None:
         self.graph = graph
         self.neighbours: dict[str, set[str]] = {name: set() for name in names}
@@ -41,7 +60,7 @@ class _Eliminator:
             self._check_steps(scope)
             moved = settle_lag(graph, scope)
             self._connect({moved.get(name, name) for name in scope})
-        self.temporal = [name for name in names if lagged(name) in self.neighbours]
+        self.chained = [name for name in names if lagged(name) in self.neighbours]
 
     def _connect(self, clique: set[str]) -> None:
         for name in clique:
@@ -75,6 +94,7 @@ class _Eliminator:
             )
 
     def remove(self, names: Sequence[str], chain: bool) -> Step:
+        """Sum these variables out."""
         gone = {*names, *map(lagged, names)} if chain else set(names)
         separator = set().union(*(self.neighbours.pop(name) for name in gone)) - gone
         for name in self.graph.ordered(separator):
@@ -84,22 +104,27 @@ class _Eliminator:
         self._connect(separator)
         return Step(tuple(names), self.graph.ordered(separator), chain, self.cells(gone | separator))
 
+    def _remove_singly(self, names: Sequence[str], greedy: bool) -> list[Step]:
+        """In this order, or if `greedy`, always the one with the smallest separator."""
+        if not greedy:
+            return [self.remove([name], chain=False) for name in names]
+        steps, pending = [], {name: self.cells(self.neighbours[name]) for name in names}
+        while pending:
+            name = min(pending, key=pending.__getitem__)
+            del pending[name]
+            step = self.remove([name], chain=False)
+            pending.update({other: self.cells(self.neighbours[other]) for other in step.separator if other in pending})
+            steps.append(step)
+        return steps
+
     def run(self, greedy: bool) -> list[Step]:
         """Inner plates first; within a plate, the variables of one step and then the chain."""
         steps = []
         present = [name for name in self.neighbours if not is_lagged(name)]
         for plates in sorted(dict.fromkeys(self.graph[name].plates for name in present), key=len, reverse=True):
             level = [name for name in present if self.graph[name].plates == plates]
-            pending = {
-                n: self.cells(self.neighbours[n]) if greedy else 0 for n in reversed(level) if n not in self.temporal
-            }
-            while pending:
-                name = min(pending, key=pending.__getitem__)
-                del pending[name]
-                steps.append(self.remove([name], chain=False))
-                if greedy:
-                    pending.update({n: self.cells(self.neighbours[n]) for n in steps[-1].separator if n in pending})
-            if chained := [name for name in level if name in self.temporal]:
+            steps += self._remove_singly([name for name in reversed(level) if name not in self.chained], greedy)
+            if chained := [name for name in level if name in self.chained]:
                 steps.append(self.remove(chained, chain=True))
         return steps
 

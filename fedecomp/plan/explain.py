@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedecomp.graph import current, is_lagged, lagged
+from fedecomp.graph import is_lagged, lagged
 from fedecomp.plan.blocks import BlockPlan
 from fedecomp.plan.planning import Plan
 
@@ -52,16 +52,16 @@ def _node(plan: Plan, name: str) -> Node:
     graph, variable = plan.graph, plan.graph.declared[name]
     factors = [factor for factor in graph.factors if factor.variable.source == name]
     parents = graph.ordered(parent for factor in factors for parent in factor.parents)
-    sources = (lagged(graph[p].source) if is_lagged(p) else graph[current(p)].source for p in parents)
+    sources = (lagged(graph[p].source) if is_lagged(p) else graph[p].source for p in parents)
     return Node(
-        name,
-        variable.role,
-        variable.shape,
-        variable.plates,
-        " then ".join(dict.fromkeys(factor.distribution for factor in factors)),
-        tuple(dict.fromkeys(sources)),
-        _update(plan, variable.copies()[0].name),
-        sum(map(plan.cells, factors)) or variable.size,
+        name=name,
+        role=variable.role,
+        shape=variable.shape,
+        plates=variable.plates,
+        distribution=" then ".join(dict.fromkeys(factor.distribution for factor in factors)),
+        parents=tuple(dict.fromkeys(sources)),
+        update=_update(plan, variable.copies()[0].name),
+        cost=sum(map(plan.cells, factors)) or variable.size,
     )
 
 
@@ -77,27 +77,37 @@ def _block(plan: Plan, block: BlockPlan) -> str:
     return f"  {' '.join(parts)}, cost {cost:,}"
 
 
-def explain(plan: Plan) -> Explanation:
-    graph = plan.graph
-    nodes = tuple(_node(plan, name) for name in graph.declared)
-    rows = [("variable", "role", "shape", "plates", "factor", "update", "cost")]
-    for node in nodes:
-        variable, role = graph.declared[node.name], node.role
-        if variable.per_sample:
-            role += ", per sample"
-        if variable.states:
-            role += f", {variable.states} states"
-        factor = node.distribution and f"{node.distribution}({', '.join(node.parents)})"
-        rows.append((node.name, role, str(node.shape), " ".join(node.plates), factor, node.update, f"{node.cost:,}"))
+def _row(plan: Plan, node: Node) -> tuple[str, ...]:
+    variable, role = plan.graph.declared[node.name], node.role
+    if variable.per_sample:
+        role += ", per sample"
+    if variable.states:
+        role += f", {variable.states} states"
+    factor = f"{node.distribution}({', '.join(node.parents)})" if node.distribution else ""
+    return node.name, role, str(node.shape), " ".join(node.plates), factor, node.update, f"{node.cost:,}"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [graph.name, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    lines.append(f"Q = {plan.q} (chosen automatically)" if plan.automatic else f"Q = {plan.q}")
-    lines += [_block(plan, block) for block in plan.blocks]
-    lines.append("Blocks are updated in this order, and each conditional is one entropy term.")
-    lines.append("A cost counts table cells for each element of the plates.")
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _declared_names(plan: Plan, block: BlockPlan) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(plan.graph[name].source for name in block.names))
+
+
+def explain(plan: Plan) -> Explanation:
+    nodes = tuple(_node(plan, name) for name in plan.graph.declared)
+    header = ("variable", "role", "shape", "plates", "factor", "update", "cost")
+    lines = [
+        plan.graph.name,
+        *_aligned([header, *(_row(plan, node) for node in nodes)]),
+        f"Q = {plan.q} (chosen automatically)" if plan.automatic else f"Q = {plan.q}",
+        *(_block(plan, block) for block in plan.blocks),
+        "Blocks are updated in this order, and each conditional is one entropy term.",
+        "A cost counts table cells for each element of the plates.",
+    ]
     result = Explanation("\n".join(lines))
     result.variables = nodes
-    result.blocks = tuple(
-        dict.fromkeys(tuple(dict.fromkeys(graph[n].source for n in block.names)) for block in plan.blocks)
-    )
+    result.blocks = tuple(dict.fromkeys(_declared_names(plan, block) for block in plan.blocks))
     return result

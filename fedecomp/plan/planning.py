@@ -1,4 +1,8 @@
-"""The plan of a graph under one Q."""
+"""The plan of a graph under one Q: all that is decided before any number is seen.
+
+`make_plan` reads the closed forms off the graph (`conjugacy`), covers each sample's hidden variables with blocks
+(`choice`), and gives each shared parameter an update (`rules`).
+"""
 
 from __future__ import annotations
 
@@ -14,34 +18,25 @@ from fedecomp.graph import Factor, Graph, current, is_additive, is_lagged
 from fedecomp.language import MeanField, mean_field
 from fedecomp.plan.blocks import BlockPlan, Form, Request
 from fedecomp.plan.choice import automatic_q, resolve_q
-from fedecomp.plan.conjugacy import Conjugacy, is_local, multiplied, regressors, spread_of
-from fedecomp.plan.neighbours import components, few
-from fedecomp.tensors import is_plate
+from fedecomp.plan.conjugacy import Conjugacy, is_local, regressors, spread_of
+from fedecomp.plan.neighbours import few
+from fedecomp.plan.rules import Rule, choose_rules, guarded_parameters
 
+# The most cells in one factor's table.
 MAX_FACTOR = 2**27
-# Past this size, a parameter that multiplies a function of the data is not worth a Hessian on every pass.
-_MAX_DIRECT_REGRESSION = 256
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How shared parameters are learned: "conjugate", "regression" (one linear solve) or "gradient"."""
-
-    names: tuple[str, ...]
-    method: str
-    posterior: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Everything that is decided before any number is seen.
+    """A graph, with its blocks and its rules.
 
     Attributes:
+        automatic: Whether `q` was chosen here, and not declared.
         blocks: Q's blocks, in the order of a sweep.
         rules: The M-step's updates, in order.
         conjugates: The posterior family of each variable, local or shared, that has a conjugate update.
         guarded: Parameters of a prior that maximum likelihood would collapse.
-        additive: The factors that have `summands`.
+        additive: The factors whose mean is a sum of selections, each with its `summands`.
     """
 
     graph: Graph
@@ -55,6 +50,7 @@ class Plan:
 
     @cached_property
     def block_of(self) -> dict[str, BlockPlan]:
+        """By hidden variable, the outermost block that holds it."""
         return {name: block for block in self.blocks for name in block.names}
 
     @cached_property
@@ -85,13 +81,15 @@ class Plan:
         return name in self.rule_of and self.rule_of[name].method == "regression"
 
     def has_entropy(self, name: str) -> bool:
-        return name in self.block_of and not (self.continuous.get(name) or self.block_of[name]).point
+        """Whether Q covers this variable, and not as a point estimate."""
+        block = self.continuous.get(name) or self.block_of.get(name)
+        return block is not None and not block.point
 
     def is_local(self, name: str) -> bool:
         return is_local(self.graph, name)
 
     def regressors(self, factor: Factor) -> tuple[str, ...]:
-        """The local variables that a Gaussian factor's mean is affine in, the jointly Gaussian ones for certain."""
+        """The local variables that a Gaussian factor's mean is affine in. All its Gaussian latents are among them."""
         loc = factor.arguments["loc"]
         gaussian = [name for name in loc.inputs if self.is_gaussian(name)]
         found = regressors(self.graph, loc, self.graph.ordered(gaussian))
@@ -157,13 +155,28 @@ def _unchecked_plan(request: Request, q: MeanField | None) -> Plan:
     regressed = {name for factor in additive for name in factor.arguments["loc"].inputs}
     conjugacy = replace(conjugacy, elementwise=conjugacy.elementwise - regressed)
     continuous = [inner for block in blocks for inner in block.continuous]
-    guarded = _guarded(graph, continuous)
-    rules = _rules(graph, conjugacy, posteriors, guarded)
-    conjugates = {block.names[0]: block.family for block in continuous if block.family is not None}
+    guarded = guarded_parameters(graph, continuous)
+    rules = choose_rules(graph, conjugacy, posteriors, guarded)
+    return Plan(
+        graph=graph,
+        q=chosen,
+        automatic=q is None,
+        blocks=_in_sweep_order(graph, blocks),
+        rules=rules,
+        conjugates=_families(conjugacy, continuous, rules),
+        guarded=guarded,
+        additive=additive,
+    )
+
+
+def _families(conjugacy: Conjugacy, continuous: Sequence[BlockPlan], rules: Sequence[Rule]) -> dict[str, Conjugate]:
+    """The family of each variable that has a conjugate update. That of an elementwise Gaussian is the Normal."""
+    families = {block.names[0]: block.family for block in continuous if block.family is not None}
     for rule in rules:
         if rule.method == "conjugate":
-            conjugates[rule.names[0]] = conjugacy.conjugates.get(rule.names[0], NORMAL)
-    return Plan(graph, chosen, q is None, _in_sweep_order(graph, blocks), rules, conjugates, guarded, additive)
+            (name,) = rule.names
+            families[name] = conjugacy.conjugates.get(name, NORMAL)
+    return families
 
 
 def _summands(
@@ -172,100 +185,30 @@ def _summands(
     """The latents of an observed Gaussian, if its mean is a sum of selections that are independent under Q."""
     if not factor.gaussian or factor.variable.role != "observed":
         return ()
-    loc, spread = factor.arguments["loc"], spread_of(factor)[0]
+    loc, spread = factor.arguments["loc"], spread_of(factor).link
     names = graph.states(loc.inputs)
-    if len(names) < 2 or any(graph[name].role != "latent" or is_lagged(name) for name in names):
+    if len(names) < 2:
         return ()
-    if any(len(set(block.discrete).intersection(names)) > 1 for block in blocks):
-        return ()
-    if graph.states(spread.inputs) or any(is_local(graph, name) for name in loc.inputs | spread.inputs):
-        return ()
-    return names if loc.inputs.isdisjoint(posteriors) and is_additive(loc, names) else ()
+    are_present_latents = all(graph[name].role == "latent" and not is_lagged(name) for name in names)
+    are_independent = all(len(set(block.discrete).intersection(names)) <= 1 for block in blocks)
+    has_one_spread = not graph.states(spread.inputs)
+    reads_local = any(is_local(graph, name) for name in loc.inputs | spread.inputs)
+    is_certain = loc.inputs.isdisjoint(posteriors)
+    qualifies = are_present_latents and are_independent and has_one_spread and not reads_local and is_certain
+    return names if qualifies and is_additive(loc, names) else ()
 
 
 def _in_sweep_order(graph: Graph, blocks: Sequence[BlockPlan]) -> tuple[BlockPlan, ...]:
     """In the order of declaration, but the largest discrete block first: the first block's Q is never stored."""
     rank = {name: i for i, name in enumerate(graph.variables)}
+
+    def size(block: BlockPlan) -> tuple[int, int]:
+        """Plates count for more than states."""
+        return max(len(graph[name].plates) for name in block.discrete), block.cost
+
     ordered = sorted(blocks, key=lambda block: min(rank[name] for name in block.names))
-    hidden = [block for block in ordered if any(graph[name].role == "latent" for name in block.discrete)]
-    first = max(hidden, key=lambda b: (max(len(graph[n].plates) for n in b.discrete), b.cost), default=None)
-    return tuple(sorted(ordered, key=lambda block: block is not first))
-
-
-def _shared_parents(graph: Graph, factor: Factor) -> set[str]:
-    return {name for name in factor.parents if graph[name].shared}
-
-
-def _guarded(graph: Graph, continuous: Sequence[BlockPlan]) -> frozenset[str]:
-    """The parameters of the prior over a point estimate, or over a latent that alone sets a Gaussian's spread."""
-    exposed = {name for block in continuous if block.point for name in block.names}
-    for spread in (spread_of(factor)[0] for factor in graph.factors if factor.gaussian):
-        names = [name for name in spread.inputs if not is_plate(name)]
-        if not any(graph[name].shared for name in names):
-            exposed.update(
-                n for n in names if not graph[n].states and graph[n].support is not None and not graph[n].is_data
-            )
-    return frozenset(name for f in graph.factors if f.variable.name in exposed for name in _shared_parents(graph, f))
-
-
-def _by_gradient(graph: Graph, conjugacy: Conjugacy, posteriors: Collection[str], guarded: Collection[str]) -> set[str]:
-    shared = [name for name, variable in graph.variables.items() if variable.shared]
-    names = {name for name in shared if name not in conjugacy.conjugates and name not in conjugacy.gaussian}
-    for factor in graph.factors:
-        parents = _shared_parents(graph, factor).difference(posteriors)
-        if factor.gaussian:
-            loc = factor.arguments["loc"]
-            if any(is_local(graph, name) for name in loc.inputs.difference(regressors(graph, loc))):
-                large = (name for name in parents & loc.inputs if graph[name].size > _MAX_DIRECT_REGRESSION)
-                names.update(set(large) - conjugacy.elementwise)
-        elif (
-            factor.variable.states == 0
-            and len(factor.arguments) > 1
-            and (parents & names or parents.intersection(guarded))
-        ):
-            # Alternating between a shape and a rate crawls along their ridge, so they move together.
-            names |= parents
-    return names
-
-
-def _regressions(graph: Graph, names: Collection[str]) -> list[tuple[str, ...]]:
-    """Group Gaussian parameters that share factors, so long as no two in a group are multiplied."""
-    groups: list[list[str]] = []
-    for name in graph.ordered(names):
-        group = next((g for g in groups if not any(multiplied(graph, name, other) for other in g)), None)
-        if group is None:
-            groups.append(group := [])
-        group.append(name)
-    return [part for group in groups for part in components(graph, group)]
-
-
-def _rules(
-    graph: Graph, conjugacy: Conjugacy, posteriors: Collection[str], guarded: Collection[str]
-) -> tuple[Rule, ...]:
-    """Means come before spreads, which makes the pair an exact maximisation."""
-    shared = [name for name, variable in graph.variables.items() if variable.shared]
-    gradient = _by_gradient(graph, conjugacy, posteriors, guarded)
-    for name in (name for name in shared if name in posteriors):
-        conjugate = conjugacy.conjugates.get(name)
-        if name in gradient or graph[name].mask is not None or (conjugate and not conjugate.has_posterior):
-            raise DeclarationError(
-                f"{name!r} has no posterior in closed form: that needs a conjugate prior and children, no mask=, and a "
-                "covariance or precision rather than a Cholesky factor. Leave it out of fd.posterior to learn its mode."
-            )
-    coupled = conjugacy.gaussian.intersection(shared) - conjugacy.elementwise - gradient
-    rules = [Rule(group, "regression") for group in _regressions(graph, coupled.difference(posteriors))]
-    rules += [Rule(group, "regression", True) for group in _regressions(graph, coupled.intersection(posteriors))]
-    for factor in graph.factors:
-        if (
-            len(uncertain := [rule.names for rule in rules if rule.posterior and factor.scope.intersection(rule.names)])
-            > 1
-        ):
-            raise DeclarationError(
-                f"{uncertain} are multiplied in {factor.name!r}. Name only one of them in fd.posterior."
-            )
-    closed = sorted(
-        (n for n in shared if n not in coupled and n not in gradient), key=lambda n: n not in conjugacy.gaussian
-    )
-    means = [Rule((name,), "conjugate", name in posteriors) for name in closed if name in conjugacy.gaussian]
-    others = [Rule((name,), "conjugate", name in posteriors) for name in closed if name not in conjugacy.gaussian]
-    return (*rules, *means, *([Rule(graph.ordered(gradient), "gradient")] if gradient else []), *others)
+    discrete = [block for block in ordered if any(graph[name].role == "latent" for name in block.discrete)]
+    if not discrete:
+        return tuple(ordered)
+    largest = max(discrete, key=size)
+    return (largest, *(block for block in ordered if block is not largest))

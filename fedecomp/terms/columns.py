@@ -5,21 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class Place(dict[str, int]):
     """A dict that cannot be changed, since equal requests share their columns."""
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("A column's `at` cannot be changed. Change a copy: dict(column.at).")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Place, (dict(self),)
 
 
@@ -49,7 +53,10 @@ class Column:
 
 
 class Terms:
-    """`values`, (samples, columns), with the name of each column. `columns` may be a function that lists them."""
+    """`values`, (samples, columns), with the name of each column.
+
+    A name is a `Column`, or after `group` any key. `columns` may be a function that lists them on first use.
+    """
 
     def __init__(self, values: np.ndarray, columns: Sequence[Any] | Callable[[], Sequence[Any]]) -> None:
         self.values, self._columns = values, columns
@@ -62,20 +69,22 @@ class Terms:
         """Add up the columns that have the same key. The keys, in order of first appearance, are the new columns."""
         keys: dict[Hashable, int] = {}
         targets = [keys.setdefault(key(column), len(keys)) for column in self.columns]
+        # (columns, keys), with one 1 in each row.
         members = csr_array((np.ones(len(targets), self.values.dtype), targets, np.arange(len(targets) + 1)))
         return Terms(self.values @ members, list(keys))
 
-    def to_frame(self) -> Any:
-        """A pandas DataFrame."""
+    def to_frame(self) -> pandas.DataFrame:
+        """The values, with each column named by its text."""
         import pandas
 
         return pandas.DataFrame(self.values, columns=[str(column) for column in self.columns])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Terms, (self.values, self.columns)
 
     def __repr__(self) -> str:
-        return "Terms({} samples, {} columns)".format(*self.values.shape)
+        samples, columns = self.values.shape
+        return f"Terms({samples} samples, {columns} columns)"

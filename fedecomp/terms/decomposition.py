@@ -1,4 +1,10 @@
-"""The terms of the free energy: its own contractions, with more axes left standing."""
+"""The terms of the free energy: its own contractions, with more axes left standing.
+
+    F = the sum over factors of E[log q(variable | ...)] - E[log p(variable | parents)]
+
+Each expectation sums over states, plates and axes. Every dimension that is not summed gives a range of columns, so
+the columns always add up to F.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +12,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,7 +23,7 @@ from fedecomp.density.state import Potential
 from fedecomp.graph import is_lagged
 from fedecomp.inference.free_energy import cross_entropy_term, entropy_term
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
-from fedecomp.terms.axes import as_columns, cells, count_columns, pooling
+from fedecomp.terms.axes import Heading, as_columns, count_columns, pooling
 from fedecomp.terms.columns import Column
 from fedecomp.terms.granularity import Split
 
@@ -29,8 +35,9 @@ class Decomposition:
     splits: tuple[Split, ...]
 
     @cached_property
-    def groups(self) -> dict[tuple[Any, ...], list[Split]]:
-        groups: dict[tuple[Any, ...], list[Split]] = {}
+    def groups(self) -> dict[Heading, list[Split]]:
+        """The splits that are added up into the columns of each heading."""
+        groups: dict[Heading, list[Split]] = {}
         for split in self.splits:
             groups.setdefault(split.heading, []).append(split)
         return groups
@@ -38,46 +45,55 @@ class Decomposition:
     @cached_property
     def width(self) -> int:
         advice = 'Give that factor a coarser granularity in a dict, such as "state", or pool kept plates into runs.'
-        return count_columns({heading: heading[3] for heading in self.groups}, advice)
+        return count_columns(self.groups, advice)
 
     @cached_property
     def whole_plates(self) -> dict[str, int]:
-        return {a.label: a.size for split in self.splits for a in split.axes if is_plate(a.dim) and not a.pooled}
+        """The plates that have a column for each element, and the length that every sample must have there."""
+        axes = [axis for split in self.splits for axis in split.axes]
+        return {axis.label: axis.size for axis in axes if is_plate(axis.dim) and not axis.pooled}
 
     def columns(self) -> Sequence[Column]:
-        return [Column(kind, name, dict(place) | at) for kind, name, place, sizes in self.groups for at in cells(sizes)]
+        return [column for heading in self.groups for column in heading.columns()]
 
-    def coarsened(self, other: Any) -> np.ndarray:
-        """The 0-1 matrix that adds these columns up to those of a decomposition that splits no factor."""
-        targets = {
-            mine.heading: list(other.groups).index(its.heading)
-            for mine, its in zip(self.splits, other.splits, strict=True)
-        }
-        widths = [math.prod(size for _, size in heading[3]) for heading in self.groups]
-        return np.eye(len(other.groups))[np.repeat([targets[heading] for heading in self.groups], widths)]
+    def coarsened(self, coarse: Decomposition) -> np.ndarray:
+        """(these columns, those of `coarse`): the 0-1 matrix that adds them up. `coarse` must split no factor."""
+        column_of = {heading: i for i, heading in enumerate(coarse.groups)}
+        target_of = {own.heading: column_of[its.heading] for own, its in zip(self.splits, coarse.splits, strict=True)}
+        targets = [target_of[heading] for heading in self.groups]
+        widths = [heading.width for heading in self.groups]
+        return np.eye(len(column_of))[np.repeat(targets, widths)]
 
-    def __call__(self, network: Network, scope: Scope) -> Any:
-        parts = [
-            sum(as_columns(scope, _term(network, scope, s), s.axes) for s in group) for group in self.groups.values()
-        ]
-        return materialised(jnp.concatenate(parts)).T
+    def __call__(self, network: Network, scope: Scope) -> jax.Array:
+        columns = []
+        for splits in self.groups.values():
+            terms = (as_columns(scope, _term(network, scope, split), split.axes) for split in splits)
+            columns.append(sum(terms))
+        return materialised(jnp.concatenate(columns)).T
 
 
 def _term(network: Network, scope: Scope, split: Split) -> Tensor:
-    factor = split.factor
     keep = (SAMPLE, *(axis.result_dim for axis in split.axes))
-    runs = pooling(scope, split.axes, factor.batch_dims)
+    runs = pooling(scope, split.axes, split.factor.batch_dims)
     if split.kind == "entropy":
         return _entropy(scope, split, keep, runs)
+    return _cross_entropy(network, scope, split, keep, runs)
+
+
+def _cross_entropy(
+    network: Network, scope: Scope, split: Split, keep: Sequence[str], runs: Sequence[Operand]
+) -> Tensor:
+    factor = split.factor
     density = network.densities[factor]
-    known = scope.constants.potentials.get(density, [])
-    if len(density.terms) > 1 and _can_reuse(scope, known, split):
+    potentials = scope.constants.potentials.get(density, [])
+    if len(density.terms) > 1 and _can_reuse(scope, potentials, split):
+        # The sweep has already added the terms up for each state and element.
         weights = scope.outside(factor.variable.plates, ())
-        return add(
-            scope.expect([log, *weights, *runs], keep) for log in add_nested(potential.as_log() for potential in known)
-        ).scale(-1)
+        logs = add_nested(potential.as_log() for potential in potentials)
+        return add(scope.expect([log, *weights, *runs], keep) for log in logs).scale(-1)
     if density.summands and any(map(is_state, keep)):
-        density = network.density(factor)
+        # The additive form has no states to leave standing.
+        density = network.density(factor, additive=False)
     return cross_entropy_term(scope, density.terms, keep, runs)
 
 

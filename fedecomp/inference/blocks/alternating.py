@@ -14,7 +14,7 @@ from fedecomp.density.state import LogTerm, Posterior
 from fedecomp.graph import Graph, Variable, lagged
 from fedecomp.inference.block import Mode, Update
 from fedecomp.inference.blocks.discrete import DiscreteBlock, tempered
-from fedecomp.inference.recursions import normalise
+from fedecomp.inference.log_recursions import normalise
 from fedecomp.plan import Request, Step
 from fedecomp.tensors import Array, Tensor, add, lift, safe_log
 
