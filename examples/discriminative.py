@@ -59,5 +59,5 @@ def accuracy_after_training(trained):
     return np.mean(logits(weights, test_terms).argmax(1) == y_test)
 
 
-print(f"held-out accuracy with EM's parameters:    {accuracy_after_training([]):.1%}")
-print(f"with parameters trained for the labels: {accuracy_after_training(fitted.params):.1%}")
+print(f"held-out accuracy with EM's parameters: {accuracy_after_training([]):.1%}")
+print(f"and with those trained for the labels:  {accuracy_after_training(fitted.params):.1%}")

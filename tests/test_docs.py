@@ -33,3 +33,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(paths) > 40
+    assert [path for path in paths if not ((ROOT / "fedecomp" / path).exists() or (ROOT / path).exists())] == []
