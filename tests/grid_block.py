@@ -1,44 +1,33 @@
-"""A kind of block from outside the package: a scalar latent as probabilities on a fixed grid."""
+"""A kind of block from outside the package. The architecture page shows the same one."""
 
 import jax
 import numpy as np
 
-from fedecomp.density.energy import expected_log_density
 from fedecomp.density.state import LogTerm, Posterior
-from fedecomp.inference.block import ContinuousBlock, Update
+from fedecomp.inference.block import BlockUpdate, ContinuousBlock
 from fedecomp.plan import node_dim
-from fedecomp.tensors import Tensor, plate_dims, safe_log
+from fedecomp.tensors import Tensor, safe_log
 
 GRID, SPACING = np.linspace(-8, 8, 161, retstep=True)
 
 
 class Grid(ContinuousBlock):
-    word = "grid"
-    nodes = len(GRID)
+    """One scalar latent, as probabilities on a fixed grid."""
 
-    @classmethod
-    def claim(cls, request):
-        return cls(request.names) if request.word == cls.word else None
+    word, nodes = "grid", len(GRID)
 
     def values(self, variable, belief):
         return Tensor(GRID, (node_dim(variable.name),))
 
     def start(self, scope):
-        return self._proportional_to(scope, Tensor(np.zeros(())))
+        (name,) = self.names
+        return Posterior({name: {"weights": Tensor(np.full(self.nodes, 1 / self.nodes), (node_dim(name),))}})
 
     def optimise(self, scope, densities):
-        """q is proportional to exp E[log P], where the expectation leaves this variable's nodes free."""
+        """The best q is proportional to exp E[log P]."""
         (name,) = self.names
-        nodes, plates = node_dim(name), scope.graph[name].plates
-        terms = [term for density in densities for term in density.terms]
-        log = expected_log_density(scope, terms, (nodes, *plate_dims(plates)), inside=plates, free=[nodes])
-        return Update(self._proportional_to(scope, log))
+        log = self.at_nodes(scope, densities, name).astype(np.float64)
+        return BlockUpdate(Posterior({name: {"weights": log.map(lambda x: jax.nn.softmax(x, axis=0))}}))
 
     def log_q(self, scope, name):
-        weights = scope.posterior.continuous[name]["weights"]
-        return [LogTerm(weights.map(lambda weight: safe_log(weight / SPACING)))]
-
-    def _proportional_to(self, scope, log):
-        (name,) = self.names
-        log = log.expand({node_dim(name): self.nodes} | self.elements(scope, name))
-        return Posterior({name: {"weights": log.map(lambda log: jax.nn.softmax(log, axis=0))}})
+        return [LogTerm(scope.posterior.continuous[name]["weights"].map(lambda weight: safe_log(weight / SPACING)))]

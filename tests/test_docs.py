@@ -23,7 +23,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text("\n".join(snippets(page)))
-    if "register_family" in script.read_text():  # it changes the library for the whole process
+    if "register" in script.read_text():  # it changes the library for the whole process
         assert subprocess.run([sys.executable, script], check=False).returncode == 0
     else:
         assert runpy.run_path(str(script), run_name="__main__")

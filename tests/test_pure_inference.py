@@ -110,6 +110,9 @@ def test_a_kind_of_block_from_outside_the_package(request):
     kinds.register(Grid)
     request.addfinalizer(lambda: kinds.KINDS.remove(Grid))
 
+    with pytest.raises(fd.DeclarationError, match="'z' is discrete"):
+        models.latent_class(2).with_q(Grid.over("z")).fit([[0, 1], [1, 0]])
+
     def integral(function, count, level):
         def joint(h):
             return function(h) * stats.norm.pdf(h) * stats.poisson.pmf(count, np.exp(level + 0.5 * h))

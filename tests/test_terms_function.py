@@ -88,3 +88,24 @@ def test_mistakes_are_named():
         terms({"mean": np.zeros(3)})
     with pytest.raises(TypeError, match="dict of parameters"):
         terms(np.zeros(3))
+
+
+def test_an_empty_document_leaves_the_gradient_as_it_is():
+    counts = np.array([[3, 1, 0, 2], [0, 2, 4, 1], [0, 0, 0, 0]])
+    fitted = models.plsa(2).fit(counts, max_iter=3, tol=0, random_state=0)
+    terms = fitted.terms_function(counts)
+    with jax.enable_x64(True):
+        assert_gradient_is_the_slope(terms, fitted.params, 1e-6, 1e-5)
+
+
+def test_a_posterior_over_a_scale_is_rescaled():
+    """With s ten times as large, E[log s] gains log 10, and E[1 / s^2] is a hundredth of what it was."""
+    fitted = models.gaussian_mixture(1).with_q(fd.posterior("scale")).fit(released.POINTS[:, :1], random_state=0)
+    at_mean, far = fitted.free_energy(fitted.params["mean"] + [[0], [100]])
+    terms = fitted.terms_function(fitted.params["mean"] + 100, "total")
+    assert_allclose(terms({"scale": 10 * fitted.params["scale"]}), at_mean + np.log(10) + (far - at_mean) / 100)
+
+
+def test_an_impossible_sample_has_an_infinite_term():
+    known = models.latent_class(1).with_params({"weight": [1.0], "answers": [[[0.25, 0.75, 0.0]]]})
+    assert_allclose(known.terms_function([[0], [1], [2]], "total")({})[:, 0], [np.log(4), np.log(4 / 3), np.inf])

@@ -23,13 +23,15 @@ from fedecomp.execution.layout import Layout
 from fedecomp.execution.stacks import Stacks
 from fedecomp.inference.infer import Accuracy
 from fedecomp.settings import engine_settings
-from fedecomp.tensors import Array
+from fedecomp.tensors import LOG_ZERO, Array
 from fedecomp.terms import Column, Decomposition
 from fedecomp.terms.function import at_values, needs_residuals, terms_of_batches
 from fedecomp.terms.granularity import resolve
 
 # A function that is differentiated is called so often that its shapes are chosen for speed, not for reuse.
 _PASSES = 10**9
+# A term above this holds the stand-in for log 0.
+_IMPOSSIBLE = -LOG_ZERO * 1e-6
 
 Values = dict[str, Array]
 
@@ -94,6 +96,8 @@ class TermsFunction:
         for name, value in params.items():
             if name not in known:
                 raise DeclarationError(f"{name!r} is not a shared parameter. Those are {list(known)}.")
+            if value is None or isinstance(value, str) or jnp.iscomplexobj(value):
+                raise DeclarationError(f"{name!r} must be an array of real numbers; got {value!r}.")
             values[name] = jnp.asarray(value)
             if not jnp.issubdtype(values[name].dtype, jnp.floating):
                 values[name] = values[name].astype(np.float64)
@@ -110,7 +114,8 @@ def _terms(
         terms_of_batches(network, reader, accuracy, params, batches, elements).reshape(-1, reader.width)
         for batches, elements in zip(samples.batches, samples.elements, strict=True)
     ]
-    return jnp.concatenate(parts)[samples.rows]
+    terms = jnp.concatenate(parts)[samples.rows]
+    return jnp.where(terms > _IMPOSSIBLE, np.inf, terms)
 
 
 def _with_own_gradient(function: Callable[[Values], Array]) -> Callable[[Values], Array]:

@@ -122,7 +122,7 @@ def _zeros(network: Network, tables: Tables) -> Totals:
 
 
 @dataclass(eq=False)
-class _EStep(Job[_NewQ]):
+class _EStepJob(Job[_NewQ]):
     """One pass over one part of the corpus."""
 
     before: _PartState
@@ -188,7 +188,7 @@ class Expectation:
     def _run_part(
         self, stacks: Stacks, before: _PartState, params: Parameters, tables: Tables
     ) -> tuple[Totals | None, _PartState]:
-        job = _EStep(params, tables, before, self.sweeps, self.residual, zeros=_zeros(self.network, tables))
+        job = _EStepJob(params, tables, before, self.sweeps, self.residual, zeros=_zeros(self.network, tables))
         (outcome,) = execute(stacks, [job], before.level)
         on_logarithms = {
             i: (job.passes_on_logarithms(outcome.level, i) or _PASSES_ON_LOGARITHMS) - 1

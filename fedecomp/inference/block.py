@@ -10,19 +10,22 @@ import functools
 import operator
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar, Literal, NamedTuple, cast
+from typing import ClassVar, Literal, NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
 from fedecomp import language
+from fedecomp.density.energy import expected_log_density
 from fedecomp.density.monomials import Density
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm, Posterior
+from fedecomp.errors import DeclarationError
 from fedecomp.graph import Graph, Variable
-from fedecomp.plan import BlockPlan, Plan
+from fedecomp.plan import BlockPlan, Plan, Request, node_dim
 from fedecomp.tensors import SAMPLE, Array, Tensor, is_axis, is_plate, is_state, multiply, plate_dim
 
 # How states are summed out: as scaled probabilities, which may leave the range of floats; as logarithms; or not at
@@ -59,7 +62,7 @@ class Diagnostics(NamedTuple):
         return jnp.all(jnp.array(self.checks, bool))
 
 
-class Update(NamedTuple):
+class BlockUpdate(NamedTuple):
     """The result of updating one block.
 
     Attributes:
@@ -88,7 +91,7 @@ class Block(BlockPlan):
         """A first Q, from the parameters and the data alone."""
 
     @abstractmethod
-    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> Update:
+    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> BlockUpdate:
         """A factor with a lower free energy, given the other blocks of `scope`. See `sweep` for `heed`."""
 
     @abstractmethod
@@ -122,11 +125,20 @@ class ContinuousBlock(Block):
         super().__init__(names, point)
         self.continuous = (self,)
 
+    @classmethod
+    def claim(cls, request: Request) -> Self | None:
+        """By default, the latents that Q names with the kind's word."""
+        if request.word != cls.word:
+            return None
+        if discrete := [name for name in request.names if request.graph[name].states]:
+            raise DeclarationError(f"A {cls.word!r} block is for continuous latents, but {discrete[0]!r} is discrete.")
+        return cls(request.names)
+
     @abstractmethod
-    def optimise(self, scope: Scope, densities: Sequence[Density]) -> Update:
+    def optimise(self, scope: Scope, densities: Sequence[Density]) -> BlockUpdate:
         """A factor with a lower E[log q] - E[log of these densities]."""
 
-    def update(self, network: Network, scope: Scope, mode: Mode = "log", heed: Array | None = None) -> Update:
+    def update(self, network: Network, scope: Scope, mode: Mode = "log", heed: Array | None = None) -> BlockUpdate:
         return self.optimise(scope, network.touching(self.names))
 
     def at_prior(self, scope: Scope, priors: Sequence[Density]) -> Posterior:
@@ -134,7 +146,28 @@ class ContinuousBlock(Block):
         return self.optimise(scope, priors).posterior
 
     def carried(self, network: Network, scope: Scope) -> Posterior:
-        return Posterior({name: scope.posterior.continuous[name] for name in self.names})
+        """The beliefs, broadcast to all elements."""
+
+        def spread(name: str, tensor: Tensor) -> Tensor:
+            elements = self.elements(scope, name)
+            if elements.keys() <= set(tensor.dims):
+                return tensor
+            return tensor.expand({dim: size for dim, size in tensor.sizes.items() if dim not in elements} | elements)
+
+        beliefs = {}
+        for name in self.names:
+            belief = scope.posterior.continuous[name]
+            beliefs[name] = jax.tree.map(
+                functools.partial(spread, name), belief, is_leaf=lambda x: isinstance(x, Tensor)
+            )
+        return Posterior(beliefs)
+
+    def at_nodes(self, scope: Scope, densities: Sequence[Density], name: str) -> Tensor:
+        """(nodes, plates..., samples): E[log of the densities] at each of a variable's `values`, over all else in Q."""
+        nodes, elements = node_dim(name), self.elements(scope, name)
+        terms = [term for density in densities for term in density.terms]
+        log = expected_log_density(scope, terms, (nodes, *elements), inside=scope.graph[name].plates, free=[nodes])
+        return log.expand({nodes: self.nodes} | elements)
 
     def mean(self, scope: Scope, variable: Variable) -> Array:
         return by_sample(scope, variable, averaged(scope, scope.value(variable.name), variable.dims))

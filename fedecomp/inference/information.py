@@ -19,7 +19,7 @@ from fedecomp.density.monomials import Slot, Term
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
 from fedecomp.graph import current, is_lagged
-from fedecomp.inference.block import Diagnostics, Message, Update
+from fedecomp.inference.block import BlockUpdate, Diagnostics, Message
 from fedecomp.inference.levels import RIDGE, Level, Levels, Marginal, chain_means, gaussian_messages
 from fedecomp.plan import BlockPlan
 from fedecomp.tensors import Tensor, add, canonical, contract, invert, multiply, plate_dims
@@ -136,7 +136,7 @@ class InformationForm(Levels):
             tensor = placed(tensor, axis, self.starts[current(name)], self.sizes[self.graph[name].plates])
         return tensor
 
-    def solve(self, factorised: bool) -> Update:
+    def solve(self, factorised: bool) -> BlockUpdate:
         """Mean field, if `factorised`, has the exact means, and as precisions the diagonal blocks of J."""
         conditionals = {level: self._eliminate(level) for level in reversed(self.levels) if level not in self.coupling}
         marginals: dict[Level, Marginal] = {}
@@ -158,7 +158,7 @@ class InformationForm(Levels):
                 marginal = Marginal(marginal.mean, {level: covariance}, None, pivots)
             marginals[level] = marginal
             beliefs |= {name: self.belief(name, marginal) for name in self.names(level)}
-        return Update(Posterior(beliefs), Diagnostics((), tuple(messages), tuple(inflations)))
+        return BlockUpdate(Posterior(beliefs), Diagnostics((), tuple(messages), tuple(inflations)))
 
     def _eliminate(self, level: Level) -> _Conditional:
         """Add the level's Schur complement to J and h of the levels around it."""

@@ -22,7 +22,7 @@ from fedecomp.density.residuals import Affine, Mean, Residual, uncentred
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
 from fedecomp.graph import current, is_lagged
-from fedecomp.inference.block import Diagnostics, Message, Update
+from fedecomp.inference.block import BlockUpdate, Diagnostics, Message
 from fedecomp.inference.levels import RIDGE, Level, Levels, Marginal, chain_means, gaussian_messages
 from fedecomp.plan import BlockPlan, is_temporal
 from fedecomp.tensors import (
@@ -271,7 +271,7 @@ class LeastSquares(Levels):
     def _origin(self, level: Level) -> Tensor:
         return Tensor(jnp.concatenate([self.scope.origin(name).reshape(-1) for name in self.names(level)]), ("%0",))
 
-    def solve(self, covariances: bool = True) -> Update:
+    def solve(self, covariances: bool = True) -> BlockUpdate:
         """The beliefs, with what densities in residual form read of them. Without `covariances`, only the means."""
         solutions, beliefs = self._solutions(), {}
         for level, found in solutions.items():
@@ -289,7 +289,7 @@ class LeastSquares(Levels):
                 beliefs[name] = {} if marginal is None else self.belief(name, marginal)
                 beliefs[name] |= {key: self.cut(tensor, name) for key, tensor in vectors.items()}
         messages = tuple(message for found in solutions.values() for message in found.messages)
-        return Update(Posterior(beliefs), Diagnostics(messages=messages))
+        return BlockUpdate(Posterior(beliefs), Diagnostics(messages=messages))
 
     def _marginal(self, level: Level, mean: Tensor, solutions: dict[Level, _Solution]) -> Marginal:
         """A covariance is the product of two levels' rows of the joint root."""

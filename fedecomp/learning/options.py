@@ -65,6 +65,8 @@ class Options:
             value = getattr(self, name)
             if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
                 raise ValueError(f"{name} must be a finite number from 0; got {value!r}.")
+        if isinstance(self.random_state, str | float):
+            raise ValueError(f"random_state must be a whole number or a NumPy generator; got {self.random_state!r}.")
         if self.dtype not in ("float64", "float32", np.float64, np.float32):
             raise ValueError(f'dtype must be "float64" or "float32"; got {self.dtype!r}.')
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fedecomp.density.cancellation import cancels
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters
+from fedecomp.families import Statistic, support_of
 from fedecomp.inference.infer import Accuracy, finish, infer
 from fedecomp.plan import Plan
 from fedecomp.tensors import Array, sharing
@@ -18,17 +20,30 @@ from fedecomp.terms.decomposition import Decomposition
 
 
 def at_values(plan: Plan, params: Parameters, values: Mapping[str, Array]) -> Parameters:
-    """The parameters with other values. A conjugate posterior keeps its spread around the new mean.
-
-    That is, each of its moments E[t(x)] keeps its distance from t(E[x]).
-    """
+    """The parameters with other values, and zeros where a mask asks for them. A posterior moves with its mean."""
+    masked = {}
+    for name, value in values.items():
+        mask = plan.graph[name].mask
+        masked[name] = value if mask is None else value * mask
     points = params._replace(moments={})
-    old, new = Scope(plan, points), Scope(plan, points._replace(values=params.values | dict(values)))
+    old, new = Scope(plan, points), Scope(plan, points._replace(values=params.values | masked))
     moments = dict(params.moments)
     for name in moments.keys() & values.keys():
-        shifts = (new.moment(name, t).data - old.moment(name, t).data for t in plan.conjugates[name].statistics)
-        moments[name] = tuple(moment + shift for moment, shift in zip(moments[name], shifts, strict=True))
+        is_real = support_of(plan.graph[name].support).is_real
+        moments[name] = tuple(
+            _moved(moment, old.moment(name, statistic).data, new.moment(name, statistic).data, statistic, is_real)
+            for moment, statistic in zip(moments[name], plan.conjugates[name].statistics, strict=True)
+        )
     return new.params._replace(moments=moments)
+
+
+def _moved(moment: Array, old: Array, new: Array, statistic: Statistic, is_real: bool) -> Array:
+    """E[t(x)] when t(E[x]) goes from `old` to `new`. A real x is shifted, and any other is rescaled."""
+    if statistic.name == "precision":
+        return new * (jnp.trace(moment, 0, -2, -1) / jnp.trace(old, 0, -2, -1))[..., None, None]
+    if statistic.name == "power" and not is_real:
+        return new * (moment / old)
+    return moment + (new - old)
 
 
 def terms_of_batches(

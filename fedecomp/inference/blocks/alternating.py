@@ -12,7 +12,7 @@ from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm, Posterior
 from fedecomp.graph import Graph, Variable, lagged
-from fedecomp.inference.block import Mode, Update
+from fedecomp.inference.block import BlockUpdate, Mode
 from fedecomp.inference.blocks.discrete import DiscreteBlock, tempered
 from fedecomp.inference.log_recursions import normalise
 from fedecomp.plan import Request, Step
@@ -36,7 +36,7 @@ class AlternatingBlock(DiscreteBlock):
     def describe(self, graph: Graph, name: str) -> str:
         return "enumeration, odd and even steps in turn"
 
-    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> Update:
+    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> BlockUpdate:
         time = self.variable.time
         for parity in (0, 1):
             log = self._log_potential(network, scope, heed)
@@ -44,7 +44,7 @@ class AlternatingBlock(DiscreteBlock):
             has_turn = Tensor(np.arange(scope.sizes[time]) % 2 == parity, (time,))
             posterior = self.holding(scope, {self.names: (lift(jnp.where, has_turn, best, scope.joint(self.names)),)})
             scope = scope.updated(posterior)
-        return Update(posterior)
+        return BlockUpdate(posterior)
 
     def _log_potential(self, network: Network, scope: Scope, heed: Array | None) -> Tensor:
         """(states, plates..., samples): E[log P] as a function of one step's state, with its neighbours averaged."""

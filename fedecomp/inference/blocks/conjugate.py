@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax import lax
 
 from fedecomp.density.energy import expected_log_density
 from fedecomp.density.monomials import Density
@@ -22,7 +23,7 @@ from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm, Posterior
 from fedecomp.families import NORMAL, Conjugate
 from fedecomp.graph import Graph, Variable
-from fedecomp.inference.block import ContinuousBlock, Update, averaged, by_sample, outer_shape
+from fedecomp.inference.block import BlockUpdate, ContinuousBlock, averaged, by_sample, outer_shape
 from fedecomp.plan import Form, Request
 from fedecomp.tensors import Array, Tensor, is_axis, is_state, materialised
 
@@ -30,14 +31,14 @@ from fedecomp.tensors import Array, Tensor, is_axis, is_state, materialised
 _LEAST_VARIANCE = {8: 1e-8, 4: 1e-4}
 
 
-class _Natural(NamedTuple):
-    """A natural parameter, with an array for each statistic, and the dimensions of each array."""
+class _Slopes(NamedTuple):
+    """The gradient of E[log P] in the moments, and the moments at which it was taken, by statistic."""
 
-    arrays: tuple[Array, ...]
-    dims: tuple[tuple[str, ...], ...]
+    gradient: tuple[Array, ...]
+    moments: tuple[Tensor, ...]
 
     def named(self, arrays: Sequence[Array]) -> tuple[Tensor, ...]:
-        return tuple(map(Tensor, arrays, self.dims))
+        return tuple(Tensor(array, moment.dims) for array, moment in zip(arrays, self.moments, strict=True))
 
 
 class ConjugateBlock(ContinuousBlock):
@@ -66,16 +67,16 @@ class ConjugateBlock(ContinuousBlock):
         name = self.variable.name
         return Posterior({name: {"value": Tensor(scope.origin(name), self.variable.dims)}})
 
-    def optimise(self, scope: Scope, densities: Sequence[Density]) -> Update:
-        natural = self._natural(scope, densities)
-        return Update(self._point(scope, natural, at_mean=False) if self.point else self._factor(scope, natural))
+    def optimise(self, scope: Scope, densities: Sequence[Density]) -> BlockUpdate:
+        slopes = self._slopes(scope, densities)
+        return BlockUpdate(self._point(scope, slopes, at_mean=False) if self.point else self._factor(scope, slopes))
 
     def at_prior(self, scope: Scope, priors: Sequence[Density]) -> Posterior:
         """A point starts on the prior's mean, since the mode may lie on the edge of the support."""
-        natural = self._natural(scope, priors)
-        return self._point(scope, natural, at_mean=True) if self.point else self._factor(scope, natural)
+        slopes = self._slopes(scope, priors)
+        return self._point(scope, slopes, at_mean=True) if self.point else self._factor(scope, slopes)
 
-    def _natural(self, scope: Scope, densities: Sequence[Density]) -> _Natural:
+    def _slopes(self, scope: Scope, densities: Sequence[Density]) -> _Slopes:
         variable, name = self.variable, self.variable.name
         given = [state for state in self.given if scope.is_hidden(state)]
         terms = [term for density in densities for term in density.terms if name in term.local_inputs]
@@ -94,20 +95,27 @@ class ConjugateBlock(ContinuousBlock):
         gradient = tuple(tensor.data for tensor in jax.grad(energy)(tuple(moments)))
         if variable.mask is not None:
             gradient = tuple(part * variable.mask for part in gradient)
-        return _Natural(self.family.natural(gradient, moments[0].data), tuple(moment.dims for moment in moments))
+        return _Slopes(gradient, tuple(moments))
 
-    def _point(self, scope: Scope, natural: _Natural, at_mean: bool) -> Posterior:
+    def _point(self, scope: Scope, slopes: _Slopes, at_mean: bool) -> Posterior:
         """The old value stays wherever the data does not determine a new one."""
         variable, name = self.variable, self.variable.name
         least = _LEAST_VARIANCE[scope.dtype.itemsize] * (scope.params.scales[name] > 0)
-        restrained = self.family.restrained(natural.arrays, scope.origin(name), least)
         own = dict(zip(variable.dims, variable.shape, strict=True))
         old = scope.value(name).expand(self.elements(scope, name) | own)
-        new = self.family.mean(restrained) if at_mean else self.family.mode(restrained, old.data)
+
+        def best(gradient: tuple[Array, ...]) -> Array:
+            natural = self.family.natural(gradient, slopes.moments[0].data)
+            natural = self.family.restrained(natural, scope.origin(name), least)
+            return self.family.mean(natural) if at_mean else self.family.mode(natural, jnp.full_like(old.data, np.nan))
+
+        # An undetermined value is 0 / 0. Its derivative must not reach the parameters, even with a weight of zero.
+        determined = jnp.isfinite(best(lax.stop_gradient(slopes.gradient)))
+        new = best(tuple(_held_unless(determined, part) for part in slopes.gradient))
         return Posterior({name: {"value": Tensor(jnp.where(jnp.isfinite(new), new, old.data), old.dims)}})
 
-    def _factor(self, scope: Scope, natural: _Natural) -> Posterior:
-        name, arrays = self.variable.name, natural.arrays
+    def _factor(self, scope: Scope, slopes: _Slopes) -> Posterior:
+        name, arrays = self.variable.name, self.family.natural(slopes.gradient, slopes.moments[0].data)
         if old := scope.posterior.continuous[name].get("natural"):
             # Rounding can carry a sum of squares below zero, most of all in float32. The old Q is then kept.
             proper = self.family.is_proper(arrays)
@@ -116,7 +124,7 @@ class ConjugateBlock(ContinuousBlock):
                 for new, kept in zip(arrays, old, strict=True)
             )
         moments = [materialised(moment) for moment in self.family.moments(arrays)]
-        return Posterior({name: {"natural": natural.named(arrays), "moments": natural.named(moments)}})
+        return Posterior({name: {"natural": slopes.named(arrays), "moments": slopes.named(moments)}})
 
     def log_q(self, scope: Scope, name: str) -> list[LogTerm]:
         natural = scope.posterior.continuous[name]["natural"]
@@ -161,3 +169,9 @@ class ConjugateBlock(ContinuousBlock):
         weights = np.expand_dims(weights, tuple(range(leading, leading + copies)))
         mixing = dist.Categorical(np.broadcast_to(weights, components.batch_shape), validate_args=False)
         return dist.MixtureSameFamily(mixing, components)
+
+
+def _held_unless(determined: Array, array: Array) -> Array:
+    """The array, with a derivative only where `determined` holds along all of the last axes that the array lacks."""
+    whole = determined.all(tuple(range(array.ndim, determined.ndim)))
+    return jnp.where(whole, array, lax.stop_gradient(array))

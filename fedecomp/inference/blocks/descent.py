@@ -19,7 +19,7 @@ from fedecomp.density.state import Posterior
 from fedecomp.errors import DeclarationError
 from fedecomp.families import support_of
 from fedecomp.graph import Variable
-from fedecomp.inference.block import ContinuousBlock, Update
+from fedecomp.inference.block import BlockUpdate, ContinuousBlock
 from fedecomp.inference.free_energy import cross_entropy_term, entropy_terms
 from fedecomp.plan import Belief
 from fedecomp.tensors import SAMPLE, Array, Tensor, add
@@ -97,7 +97,7 @@ class DescentBlock(ContinuousBlock):
             location = jnp.clip(location, -_FARTHEST, _FARTHEST)
         return self._posterior(scope, self.first_coordinates(scope, location))
 
-    def optimise(self, scope: Scope, densities: Sequence[Density]) -> Update:
+    def optimise(self, scope: Scope, densities: Sequence[Density]) -> BlockUpdate:
         samples, dims = scope.sizes[SAMPLE], tuple(self.sizes(scope))
         terms = [term for density in densities for term in density.terms]
 
@@ -133,4 +133,4 @@ class DescentBlock(ContinuousBlock):
         # The first try has no gradient, so it only measures the start.
         zeros = jax.tree.map(jnp.zeros_like, coordinates)
         first = Search(coordinates, zeros, jnp.full(samples, math.inf), jnp.full(samples, 0.5))
-        return Update(self._posterior(scope, lax.fori_loop(0, _TRIES + 1, attempt, first).coordinates))
+        return BlockUpdate(self._posterior(scope, lax.fori_loop(0, _TRIES + 1, attempt, first).coordinates))

@@ -13,7 +13,7 @@ from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm, Posterior, Potential
 from fedecomp.errors import LimitError
 from fedecomp.graph import Graph, current
-from fedecomp.inference.block import Diagnostics, Mode, Update, continuous_blocks, merged
+from fedecomp.inference.block import BlockUpdate, Diagnostics, Mode, continuous_blocks, merged
 from fedecomp.inference.blocks.discrete import DiscreteBlock, tempered
 from fedecomp.inference.elimination import Elimination
 from fedecomp.plan import BlockPlan, Request, Step, eliminate, settle_lag
@@ -69,7 +69,7 @@ class ExactBlock(DiscreteBlock):
     def start(self, scope: Scope) -> Posterior:
         return super().start(scope) | merged(block.start(scope) for block in continuous_blocks([self]))
 
-    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> Update:
+    def update(self, network: Network, scope: Scope, mode: Mode, heed: Array | None = None) -> BlockUpdate:
         """First q(continuous | states), which does not depend on q(states). With it summed out, the states follow."""
         updates = []
         for block in continuous_blocks([self]):
@@ -78,9 +78,9 @@ class ExactBlock(DiscreteBlock):
         if self.steps:
             updates.append(self._update_states(network, scope, "max" if self.point else mode, heed))
         diagnostics = Diagnostics.joined(update.diagnostics for update in updates)
-        return Update(merged(update.posterior for update in updates), diagnostics, updates[-1].energy)
+        return BlockUpdate(merged(update.posterior for update in updates), diagnostics, updates[-1].energy)
 
-    def _update_states(self, network: Network, scope: Scope, mode: Mode, heed: Array | None) -> Update:
+    def _update_states(self, network: Network, scope: Scope, mode: Mode, heed: Array | None) -> BlockUpdate:
         graph = scope.graph
         by_density = {density: network.potentials(scope, self, density) for density in network.touching(self.names)}
         if heed is not None:
@@ -97,7 +97,7 @@ class ExactBlock(DiscreteBlock):
         result = elimination.run(self.steps)
 
         incoming = _expected_incoming(scope.updated(result.posterior), by_density, network.internal[self])
-        return Update(result.posterior, result.diagnostics, [result.log_z.scale(-1), *incoming])
+        return BlockUpdate(result.posterior, result.diagnostics, [result.log_z.scale(-1), *incoming])
 
     def log_q(self, scope: Scope, name: str) -> list[LogTerm]:
         return scope.posterior.conditionals[name].log()

@@ -20,7 +20,7 @@ from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm, Posterior
 from fedecomp.errors import DeclarationError, LimitError
 from fedecomp.graph import Graph, Variable, lagged
-from fedecomp.inference.block import ContinuousBlock, Update, averaged, by_sample
+from fedecomp.inference.block import BlockUpdate, ContinuousBlock, averaged, by_sample
 from fedecomp.inference.information import InformationForm
 from fedecomp.inference.levels import expected_log_normal
 from fedecomp.inference.square_root import LeastSquares
@@ -63,7 +63,7 @@ class GaussianBlock(ContinuousBlock):
     def start(self, scope: Scope) -> Posterior:
         return Posterior({name: {"mean": Tensor(np.zeros(scope.graph[name].size), ("%0",))} for name in self.names})
 
-    def optimise(self, scope: Scope, densities: Sequence[Density]) -> Update:
+    def optimise(self, scope: Scope, densities: Sequence[Density]) -> BlockUpdate:
         """In information form, or by least squares if the densities are in residual form."""
         residuals = [density.residual for density in densities if isinstance(density, ResidualDensity)]
         if residuals and not self.factorised:
@@ -78,7 +78,7 @@ class GaussianBlock(ContinuousBlock):
         beliefs = {
             name: {**update.posterior.continuous[name], **means.posterior.continuous[name]} for name in self.names
         }
-        return Update(Posterior(beliefs), means.diagnostics)
+        return BlockUpdate(Posterior(beliefs), means.diagnostics)
 
     def log_q(self, scope: Scope, name: str) -> list[LogTerm]:
         """By the chain rule over the variable's elements."""
