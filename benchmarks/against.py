@@ -4,6 +4,7 @@ Each tree has a server: a process that has imported that tree's fedecomp and run
 so every case compiles afresh. The cases always come from this tree.
 """
 
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -53,6 +54,8 @@ def _serve(tree: Path, suites: Sequence[str], settings: Settings, connection: Co
     sys.meta_path.insert(0, _TreeFinder(tree))
     for name in suites:
         suite(name)
+    # A full collection over all that is imported takes over 0.1 s, and would fall in one row or another by chance.
+    gc.freeze()
     connection.send("ready")
     with suppress(EOFError):
         while True:
