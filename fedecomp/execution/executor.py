@@ -208,15 +208,29 @@ def _run_share(
     """Run the jobs on one worker's stacks, in rounds. A round is started whole, and only then checked.
 
     Jobs with totals take all stacks in one round: these add to one buffer, and none waits for the host. Other jobs take
-    one stack in each round, so that its results can be handed on and freed.
+    one stack in each round, so that its results can be handed on and freed. Each round is checked while the next runs.
     """
     share = stacks.share(worker)
     have_totals = any(job.zeros is not None for job in jobs)
     rounds = [share] if have_totals else [[i] for i in share]
     running = _Worker(stacks, jobs, worker)
+    under_way = None
     for members, job in itertools.product(rounds, jobs):
-        running.run_round(job, {i: job.first_form(level, i) for i in members})
+        started = running.start(job, {i: job.first_form(level, i) for i in members})
+        if under_way is not None:
+            running.finish(under_way)
+        under_way = started
+    if under_way is not None:
+        running.finish(under_way)
     return running.found
+
+
+class _Round(NamedTuple, Generic[Result]):
+    """A job's attempts at some stacks, in these forms. Both are by the stacks' numbers."""
+
+    job: Job[Result]
+    forms: dict[int, Form]
+    attempts: dict[int, Attempt[Result]]
 
 
 class _Worker(Generic[Result]):
@@ -229,10 +243,10 @@ class _Worker(Generic[Result]):
         self._parameters = {job: stacks.place((job.params, job.tables), number) for job in jobs}
         self._last_stack: dict[int, Stack] = {}
 
-    def run_round(self, job: Job[Result], forms: dict[int, Form]) -> None:
-        """Run the stacks that `forms` names until all checks pass, or until one needs other windows."""
+    def finish(self, started: _Round[Result]) -> None:
+        """Run a round's stacks again until all checks pass, or until one needs other windows."""
         while True:
-            attempts = self._start(job, forms)
+            job, forms, attempts = started
             needed = {i: self._form_needed(i, form, attempts[i].checks) for i, form in forms.items()}
             self.found[job].forms |= needed
             if needed == forms:
@@ -240,7 +254,7 @@ class _Worker(Generic[Result]):
                 return
             if any(needed[i].level > form.level for i, form in forms.items()):
                 return
-            forms = needed
+            started = self.start(job, needed)
 
     def _stack(self, i: int) -> Stack:
         """All jobs share a stack's laying out, and its copy to the device."""
@@ -250,14 +264,14 @@ class _Worker(Generic[Result]):
             self._last_stack[i] = jax.device_put(stack) if len(self.found) > 1 else stack
         return self._last_stack[i]
 
-    def _start(self, job: Job[Result], forms: Mapping[int, Form]) -> dict[int, Attempt[Result]]:
+    def start(self, job: Job[Result], forms: dict[int, Form]) -> _Round[Result]:
         attempts = {}
         totals = self._stacks.place(job.zeros, self._number)
         for i, form in forms.items():
             raise_if_stopped()
             attempts[i] = job.attempt(Placed(self._stacks, i, self._stack(i), *self._parameters[job]), form, totals)
             totals = attempts[i].totals
-        return attempts
+        return _Round(job, forms, attempts)
 
     def _form_needed(self, i: int, form: Form, checks: Checks) -> Form:
         """This waits for the stack's checks."""

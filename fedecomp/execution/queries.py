@@ -142,6 +142,8 @@ class _Inference(Job[_Answer]):
                 stack, tolerance, None, params, tables, accuracy.sweeps, accuracy.starts, mode=form.mode
             ).by_chunk
         checks, answer = _reading(network, self.reader)(stack, posterior, None, params, tables, mode=form.mode).by_chunk
+        if posterior is None and not stacks.is_cut(i):
+            return Attempt(checks, answer)
         out_of_range = np.asarray(out_of_range) | np.asarray(checks.out_of_range)
         if stacks.is_cut(i):
             # Only the whole sample can tell whether a window's infinite energy is real.
