@@ -8,13 +8,14 @@ import os
 import platform
 import sys
 import time
+from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.against import run_against
-from benchmarks.harness import Row, Settings, in_new_process, run_case, suite, tables
+from benchmarks.harness import CLOCKS, Row, Settings, in_new_process, run_case, suite, tables
 
-SUITES = ("iteration", "jobs", "latency", "gallery", "memmap", "endurance")
+SUITES = ("iteration", "jobs", "latency", "gallery", "textbook", "quality", "memmap", "endurance")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +27,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--scale", type=float, default=1.0, help="factor on the data's size and on time budgets")
     parser.add_argument("--limit", type=float, default=300.0, help="seconds after which a case is stopped")
     parser.add_argument("--bif", help="path of alarm.bif, from the bnlearn repository, for the case 'alarm'")
+    parser.add_argument("--data", metavar="FOLDER", type=Path, help="textbook: the folder that holds its data sets")
+    parser.add_argument("--seeds", type=int, help="textbook: seeds a row (20); quality: problems a declaration (2)")
+    parser.add_argument("--half", choices=("tune", "report"), default="tune", help="quality: which problems are drawn")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="processor time suits a busy machine")
     parser.add_argument("--against", metavar="DIR", type=Path, help="compare with this source tree, not with peers")
     parser.add_argument("--turns", type=int, default=1, help="with --against: the turns that every case gets")
     parser.add_argument("--most-turns", type=int, default=4, help="with --against: for a case with a slower row")
@@ -42,6 +47,8 @@ def main() -> int:
         parser.error(f"{options.against} is no source tree: it lacks fedecomp/__init__.py")
     if options.turns < 1:
         parser.error("--turns must be at least 1")
+    if options.seeds is not None and options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     cases = {name: list(suite(name).CASES) for name in options.suites or SUITES[:4]}
     listing = "\n".join(f"{name}: {' '.join(names)}" for name, names in cases.items())
     if options.list:
@@ -52,7 +59,9 @@ def main() -> int:
             parser.error(f"no case is named {', '.join(sorted(unknown))}. The cases are\n{listing}")
         cases = {name: [case for case in names if case in options.only] for name, names in cases.items()}
         cases = {name: names for name, names in cases.items() if names}
-    settings = Settings(options.scale, "none" if options.against else options.peers, options.limit, options.bif)
+    settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+    if options.against:
+        settings = replace(settings, peers="none")
     print(
         f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, JAX {version('jax')}, "
         f"scale {settings.scale:g}"
@@ -71,13 +80,15 @@ def run_suite(name: str, cases: list[str], settings: Settings) -> int:
     for case in cases:
         start = time.perf_counter()
         try:
-            for row in in_new_process(settings.limit, run_case, name, case, settings):
+            for row in in_new_process(settings.limit, run_case, name, case, settings, method="fork"):
                 rows.append(row)
                 print(" ", " | ".join(row.values()), file=sys.stderr)
         except ChildProcessError as error:
             rows.append({"Failed case": case, "Reason": str(error)})
             failures += 1
         print(f"{name} {case}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    if hasattr(suite(name), "summarise"):
+        rows += list(suite(name).summarise(rows))
     print(f"\n## {name}\n\n{suite(name).__doc__.strip()}\n\n{tables(rows)}", flush=True)
     return failures
 

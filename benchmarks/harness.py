@@ -12,12 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 Row = dict[str, str]
 Steps = Callable[[int], Any]
 """Runs that many iterations, and returns when they are done."""
+
+CLOCKS = {"wall": time.perf_counter, "processor": time.process_time}
+_clock = time.perf_counter
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class Settings:
     peers: str
     limit: float
     bif: str | None
+    data: Path | None = None
+    seeds: int | None = None
+    half: str = "tune"
+    clock: str = "wall"
 
     def size(self, full: int, least: int = 4) -> int:
         """A size that is `full` at scale 1."""
@@ -40,7 +48,9 @@ def suite(name: str) -> ModuleType:
 
 
 def run_case(name: str, case: str, settings: Settings) -> Iterable[Row]:
-    """The rows of one case."""
+    """The rows of one case. It sets the clock that `timed` reads in this process."""
+    global _clock
+    _clock = CLOCKS[settings.clock]
     return suite(name).CASES[case](settings)
 
 
@@ -77,9 +87,9 @@ def _serve(sender: Connection, limit: float, function: Callable[..., Iterable], 
 
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
     """The seconds that one call takes, and its result."""
-    start = time.perf_counter()
+    start = _clock()
     result = function(*arguments, **options)
-    return time.perf_counter() - start, result
+    return _clock() - start, result
 
 
 def best_time(function: Callable[..., Any], *arguments: Any, **options: Any) -> float:
@@ -117,6 +127,19 @@ def peak_megabytes() -> float:
 def figure(value: float) -> str:
     """Three significant digits, or a whole number."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+class Number(str):
+    """A cell that keeps its `value` for a suite's summary."""
+
+    value: float
+
+
+def number(value: float) -> Number:
+    """Two decimals, or a whole number from 100."""
+    cell = Number(f"{value:,.0f}" if abs(value) >= 100 else f"{value:z.2f}")
+    cell.value = float(value)
+    return cell
 
 
 class Duration(str):
