@@ -1,20 +1,13 @@
 """Free-energy features from declared Bayesian networks."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
-from fedecomp import families, plots
+from fedecomp import families
 from fedecomp.api import Column, Fitted, Model, Terms, model
 from fedecomp.data import batches
 from fedecomp.errors import DataError, DeclarationError, FormatError, LimitError, NumericalError
-from fedecomp.estimators import (
-    FisherFeatures,
-    FreeEnergyClassifier,
-    FreeEnergyFeatures,
-    GenerativeClassifier,
-    StackedRidgeClassifier,
-    TOPFeatures,
-)
+from fedecomp.execution import provenance as _provenance
 from fedecomp.language import (
     chain,
     counts,
@@ -30,7 +23,6 @@ from fedecomp.language import (
     size,
 )
 from fedecomp.loading import load
-from fedecomp.research import choose_granularity, compare_granularities
 
 __all__ = [
     "Column",
@@ -69,9 +61,44 @@ __all__ = [
     "size",
 ]
 
+_provenance.record_import()
 
-def __getattr__(name: str) -> ModuleType:
-    """`fd.models` is imported on first use, since its declarations import this package."""
-    if name != "models":
+# These are imported on first use: scikit-learn takes as long as JAX, and the models' declarations import this package.
+_SUBPACKAGES = ("estimators", "models", "plots", "research")
+_HOME = {
+    "FisherFeatures": "estimators",
+    "FreeEnergyClassifier": "estimators",
+    "FreeEnergyFeatures": "estimators",
+    "GenerativeClassifier": "estimators",
+    "StackedRidgeClassifier": "estimators",
+    "TOPFeatures": "estimators",
+    "choose_granularity": "research",
+    "compare_granularities": "research",
+}
+
+if TYPE_CHECKING:
+    from fedecomp import estimators as estimators
+    from fedecomp import models as models
+    from fedecomp import plots
+    from fedecomp import research as research
+    from fedecomp.estimators import (
+        FisherFeatures,
+        FreeEnergyClassifier,
+        FreeEnergyFeatures,
+        GenerativeClassifier,
+        StackedRidgeClassifier,
+        TOPFeatures,
+    )
+    from fedecomp.research import choose_granularity, compare_granularities
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"fedecomp.{name}")
+        if name in _HOME:
+            return getattr(importlib.import_module(f"fedecomp.{_HOME[name]}"), name)
         raise AttributeError(f"module 'fedecomp' has no attribute {name!r}")
-    return importlib.import_module("fedecomp.models")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBPACKAGES, *_HOME})

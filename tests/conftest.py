@@ -1,7 +1,12 @@
 """The tests' time goes into compiling, so tests that share code share a worker."""
 
+import os
+
 import pytest
 from cases import CASES
+
+# No test, nor any process that it starts, reads or writes the user's compiled code.
+os.environ["FEDECOMP_CACHE"] = "off"
 
 
 @pytest.hookimpl(tryfirst=True)

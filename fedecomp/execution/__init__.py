@@ -8,6 +8,8 @@ A *chunk* is a `Batch` sized for the processor's cache, and a *stack* is several
     passes, queries           the two jobs: an E-step, and results for new samples
     kernels, compiler         compile
     cache, executables        bound what is kept
+    disk, saved               keep compiled code between processes
+    keys, provenance          tell when that code still holds
     threads, groups           spread work over cores
     corpus, processes         spread a fit over batches and processes
     carried                   Q between E-steps, for checkpoints

@@ -5,16 +5,22 @@ from __future__ import annotations
 import enum
 import gc
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax._src.config import trace_context
+from jaxlib import lapack, xla_client
 
 Options = Mapping[str, bool | int | str]
 
 _CACHE_LINE = 64
+# The options of JAX that it hands on to XLA.
+_FOR_XLA = re.compile("optimization|memory_fitting")
 
 
 class Effort(enum.Enum):
@@ -46,14 +52,15 @@ def options(effort: Effort, one_thread: bool = False) -> Options:
     return chosen
 
 
-def compile_unshared(
+def lower_unshared(
     function: Callable[..., Any],
     arguments: Sequence[Any],
     static: Mapping[str, Any],
     xla_options: Options,
     donated: Sequence[int],
-) -> jax.stages.Compiled:
-    """An executable for these arguments that only the caller holds, and so can free.
+    keep_unused: bool = False,
+) -> jax.stages.Lowered:
+    """A program for these arguments, whose executable only the caller will hold, and so can free.
 
     JAX's caches keep code for as long as the jitted function lives, so this jits a wrapper and discards it.
     """
@@ -62,8 +69,39 @@ def compile_unshared(
         return function(*arguments, **static)
 
     discarded.__name__ = getattr(function, "__name__", "compiled")
-    jitted = jax.jit(discarded, donate_argnums=donated, compiler_options=dict(xla_options))
-    return jitted.lower(*arguments).compile()
+    jitted = jax.jit(discarded, donate_argnums=donated, keep_unused=keep_unused, compiler_options=dict(xla_options))
+    return jitted.lower(*arguments)
+
+
+def jax_settings() -> str:
+    """Those that `jax.jit` would trace or compile again for, as they stand in this thread."""
+    for_xla = sorted((name, value) for name, value in jax.config.values.items() if _FOR_XLA.search(name))
+    return re.sub(" at 0x[0-9a-fA-F]+", "", repr((trace_context(), jax.default_device.value, for_xla)))
+
+
+def describe_devices() -> list[object]:
+    """The backend and its devices. The fingerprint of their topology covers a processor's features."""
+    devices = jax.local_devices()
+    client = devices[0].client
+    described = [client.platform, client.platform_version, [(device.id, device.device_kind) for device in devices]]
+    with suppress(jax.errors.JaxRuntimeError):  # Not every backend has one.
+        described.append(xla_client.get_topology_for_devices(devices).fingerprint())
+    return described
+
+
+def calls_python(executable: jax.stages.Compiled) -> bool:
+    """Whether it has a host callback, which only this process can answer."""
+    return bool(executable._executable._unloaded_executable.host_callbacks)  # type: ignore[attr-defined]
+
+
+def device_numbers(executable: jax.stages.Compiled) -> list[int]:
+    """The devices that it runs on."""
+    return [device.id for device in executable.runtime_executable().local_devices()]  # type: ignore[union-attr]
+
+
+def prepare_to_load() -> None:
+    """JAX finds LAPACK's routines when it lowers a call to one. Code that was lowered elsewhere would crash without."""
+    lapack.prepare_lapack_call("potrf_ffi", np.dtype(np.float64))
 
 
 def forget_traces() -> None:

@@ -2,13 +2,15 @@
 
 `jax.jit` keeps an executable for every shape that it has seen. On a CPU each takes megabytes, and three memory mappings
 for each of its loops; once a process has the 65,530 mappings that Linux allows, the next compilation crashes it. So a
-`Compiled` function compiles ahead of time, and the store holds the only reference to each executable.
+`Compiled` function compiles ahead of time, and the store holds the only reference to each executable. What is not
+in the store is looked for on disk, under a key from `keys.py`, before it is compiled.
 
 A *footprint* is an array of two numbers: memory mappings, and bytes.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -22,7 +24,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedecomp.execution import compiler
+from fedecomp.execution import compiler, disk, keys, saved
+from fedecomp.execution.saved import Code
 
 # What the store holds as a rule, and the most that it grows to for one job.
 _USUAL = np.array([12_000, 2**29])
@@ -86,9 +89,9 @@ class Store:
         with self._lock:
             return sum((held.entry.footprint for held in self._held()), np.zeros(2, np.int64))
 
-    def add(self, function: Compiled, key: Hashable, executable: jax.stages.Compiled) -> _Entry:
+    def add(self, function: Compiled, key: Hashable, code: Code) -> _Entry:
         """Make room, and put the executable in `function.entries`."""
-        new = _Entry(executable, footprint(executable), next(self.clock))
+        new = _Entry(code.executable, code.footprint, next(self.clock))
         with self._lock:
             came_back = hash((function.number, key)) in self._evicted
             change = new.footprint if came_back else -new.footprint
@@ -159,5 +162,32 @@ class Compiled:
         with lock_of_key:
             if compiled_meanwhile := self.entries.get(key):
                 return compiled_meanwhile
-            executable = compiler.compile_unshared(self._function, arguments, static, self._options, self._donated)
-            return STORE.add(self, key, executable)
+            return STORE.add(self, key, self._load_or_compile(arguments, static))
+
+    def _load_or_compile(self, arguments: Sequence[Any], static: Mapping[str, Hashable]) -> Code:
+        lower = functools.partial(
+            compiler.lower_unshared, self._function, arguments, static, self._options, self._donated
+        )
+        folder = disk.open_folder()
+        if folder is None:
+            return _compiled(lower())
+
+        lowered = None
+        key = keys.key_by_content((self, static), arguments)
+        if key is None:
+            lowered = lower(keep_unused=True)
+            key = keys.key_by_text(lowered, self._options, arguments)
+        code = saved.load(folder, key, arguments)
+        if code is None or (lowered and lowered.out_tree != code.executable.out_tree):
+            code = _compiled(lowered or lower())
+            saved.save(folder, key, code)
+        return code
+
+    def __reduce__(self) -> tuple[type[Compiled], tuple[object, ...]]:
+        """What it is made from, without its code and locks. The key of a function that holds it reads this."""
+        return Compiled, (self._function, self._options, self._donated)
+
+
+def _compiled(lowered: jax.stages.Lowered) -> Code:
+    executable = lowered.compile()
+    return Code(executable, footprint(executable))

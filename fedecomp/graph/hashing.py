@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import sys
 from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any
@@ -24,17 +25,31 @@ _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thun
 _DERIVATIVES = 2
 
 
-class Hasher:
-    """Values are hashed by content. One that cannot be read is hashed by identity, so it equals only itself."""
+class NotPortable(Exception):
+    """A value has no hash that holds in another process."""
 
-    def __init__(self) -> None:
+
+class Hasher:
+    """Values are hashed by content. One that cannot be read is hashed by identity, so it equals only itself.
+
+    Args:
+        portable: The hash must hold in other processes too, so such a value raises `NotPortable`.
+    """
+
+    def __init__(self, portable: bool = False) -> None:
         self._hash = hashlib.sha256()
+        self._portable = portable
 
     def hexdigest(self) -> str:
         return self._hash.hexdigest()
 
     def _write(self, *parts: object) -> None:
         self._hash.update(repr(parts).encode())
+
+    def _identity(self, value: object) -> int:
+        if self._portable:
+            raise NotPortable
+        return id(value)
 
     def add(self, value: Any, order: int = 0) -> None:
         """`order` counts the derivative rules that the value was found inside."""
@@ -58,15 +73,15 @@ class Hasher:
         elif isinstance(value, functools.partial):
             self.add((value.func, value.args, value.keywords), order)
         elif not type(value).__module__.startswith("jax") or isinstance(value, type):
-            self._write("object", id(value))
+            self._write("object", self._identity(value))
         elif dataclasses.is_dataclass(value):
             self.add([getattr(value, field.name) for field in dataclasses.fields(value)], order)
         else:
-            self._write(id(value) if callable(value) else value)
+            self._write(self._identity(value) if callable(value) else value)
 
     def _add_array(self, value: Any) -> None:
         if isinstance(value, jax.core.Tracer):
-            self._write("object", id(value))
+            self._write("object", self._identity(value))
             return
         is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         array = np.asarray(jax.random.key_data(value) if is_key else value)
@@ -77,7 +92,7 @@ class Hasher:
         """A callback reads its variables when it runs, so only their identity tells that two will always agree."""
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         held = [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        self._write(id(function.__code__), id(function.__globals__))
+        self._write(self._identity(function.__code__), self._identity(function.__globals__))
         self._write([repr(value) if isinstance(value, _PLAIN) else id(value) for value in held])
 
     def _add_jaxpr(self, jaxpr: core.Jaxpr, order: int) -> None:
@@ -100,12 +115,14 @@ class Hasher:
 
     def add_operation(self, primitive: core.Primitive, params: Mapping[str, Any], order: int = 0) -> None:
         self._write(primitive.name)
+        if self._portable and primitive not in _primitives_of_jax():
+            raise NotPortable  # Its name does not say what its author's rules do.
         if primitive.name not in _RULES:
             self.add(params, order)
             return
         self.add(params["call_jaxpr"], order)
         rule = params[_RULES[primitive.name]]
-        if in_library(rule.debug_info.func_filename):
+        if _is_library_rule(primitive, params):
             self._write(rule.debug_info.func_src_info)
         elif order < _DERIVATIVES:
             try:
@@ -113,6 +130,19 @@ class Hasher:
             except Exception:  # The fit may never need this derivative. If it does, JAX says what is wrong with it.
                 pullback = rule
             self.add(pullback, order + 1)
+
+
+@functools.cache
+def _primitives_of_jax() -> frozenset[core.Primitive]:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
+    members = [member for module in modules for name, member in list(vars(module).items()) if name.endswith("_p")]
+    return frozenset(member for member in members if isinstance(member, core.Primitive))
+
+
+def _is_library_rule(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
+    """Whether a derivative rule is known by its place. `defjvps` and `custom_gradient` only wrap the user's rules."""
+    file = params[_RULES[primitive.name]].debug_info.func_filename
+    return in_library(file) and not file.endswith("custom_derivatives.py")
 
 
 def _trace_pullback(primitive: core.Primitive, params: Mapping[str, Any]) -> core.ClosedJaxpr:

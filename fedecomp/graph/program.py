@@ -163,11 +163,11 @@ class Program:
         value = inputs[name]
         return value if value.dtype == dtype else value.astype(dtype)
 
-    def digest(self) -> str:
+    def digest(self, portable: bool = False) -> str:
         """Equal only for programs that compute the same outputs, and their derivatives, in the same way."""
         ops, leaves = self.needs(self.outputs)
         wiring = [(op.inputs, op.outputs, op.may_leave_table) for op in ops]
-        hasher = Hasher()
+        hasher = Hasher(portable)
         hasher.add(repr((self.outputs, self.inputs, self.shapes, self.dtypes, wiring)))
         for op in ops:
             hasher.add_operation(op.primitive, op.params)

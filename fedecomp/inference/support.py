@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array, hstack
 
 from fedecomp.density.energy import batch_ones, expected_log_density, operands
@@ -189,6 +188,8 @@ class _IntegerProgram:
 
     def solve(self) -> np.ndarray:
         """The numbers of the choices that are made; none if the sample is impossible."""
+        from scipy.optimize import Bounds, LinearConstraint, milp  # Slow to import, and seldom needed.
+
         equations, choices = np.hstack(self.of_choices)
         used, columns = np.unique(choices, return_inverse=True)
         of_choices = self._matrix(equations, columns, len(used))

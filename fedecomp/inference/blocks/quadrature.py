@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import LogTerm
@@ -42,6 +41,8 @@ def _rule(dimensions: int) -> _Rule:
         points, weights = np.polynomial.hermite_e.hermegauss(_HERMITE_ORDERS[dimensions])
         grid = np.indices([len(points)] * dimensions).reshape(dimensions, -1).T
         return _Rule(points[grid], (weights / weights.sum())[grid].prod(1))
+    from scipy.stats import qmc  # Slow to import, and seldom needed.
+
     pairs = max(_SOBOL_PAIRS, 1 << (4 * dimensions).bit_length())
     half = ndtri(qmc.Sobol(dimensions, seed=0).random(pairs))
     whitened = np.linalg.solve(np.linalg.cholesky(half.T @ half / pairs), half.T).T
