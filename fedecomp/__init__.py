@@ -77,8 +77,8 @@ _HOME = {
 }
 
 if TYPE_CHECKING:
+    import fedecomp.models as models  # noqa: F401
     from fedecomp import estimators as estimators
-    from fedecomp import models as models
     from fedecomp import plots
     from fedecomp import research as research
     from fedecomp.estimators import (

@@ -15,9 +15,10 @@ import os
 import platform
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Sized
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -47,47 +48,53 @@ class _Imported:
     def __init__(self) -> None:
         self.modules: set[str] = set()
         self.digest: str | None = None
-        self._namespaces: list[tuple[Mapping[Any, object], dict[Any, object]]] = []
-        self._collections: list[tuple[dict[Any, object] | list[object], list[object]]] = []
+        # `holder[key]` was `value`. The lists are parallel, so that the thousands of checks run without a Python loop.
+        self._holders: list[Any] = []
+        self._keys: list[object] = []
+        self._values: list[object] = []
+        self._lengths: list[tuple[Sized, int]] = []
 
     def record(self) -> None:
         self.modules = {name for name in list(sys.modules) if name.startswith(_PACKAGE + ".")}
         for name in self.modules:
-            self._note_namespace(vars(sys.modules[name]), name)
+            self._note_module(sys.modules[name])
         with suppress(OSError):
             files = sorted(Path(__file__).parents[1].rglob("*.py"))
             if Path(__file__) in files:
                 self.digest = hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()
 
-    def _note_namespace(self, namespace: Mapping[str, object], module: str) -> None:
-        attributes = {name: value for name, value in namespace.items() if name != "__builtins__"}
-        self._namespaces.append((namespace, attributes))
-        for value in attributes.values():
-            if isinstance(value, type) and value.__module__ == module:
-                self._namespaces.append((vars(value), dict(vars(value))))
-            else:
-                self._note_collection(value)
+    def _note(self, holder: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            self._holders.append(holder)
+            self._keys.append(key)
+            self._values.append(holder[key])
 
-    def _note_collection(self, value: Any) -> None:
-        """A table of thresholds, or a register of families. One that starts empty is a cache, and free to change."""
+    def _note_module(self, module: ModuleType) -> None:
+        namespace = vars(module)
+        names = [name for name in namespace if not name.startswith("__")]
+        self._note(namespace, names)
+        for value in map(namespace.get, names):
+            if isinstance(value, type) and value.__module__ == module.__name__:
+                self._note(vars(value), vars(value))
+            else:
+                self._note_table(value)
+
+    def _note_table(self, value: Any) -> None:
+        """A dict or list of thresholds, families or kinds. One that starts empty is a cache, and free to change."""
         if type(value) in (dict, list) and value:
-            items = _items(value)
-            self._collections.append((value, items))
-            for item in items:
-                self._note_collection(item)
+            keys = list(value) if isinstance(value, dict) else range(len(value))
+            self._note(value, keys)
+            self._lengths.append((value, len(value)))
+            for key in keys:
+                self._note_table(value[key])
 
     def is_intact(self) -> bool:
-        for namespace, before in self._namespaces:
-            if any(map(operator.is_not, map(namespace.get, before), before.values())):
-                return False
-        for collection, items in self._collections:
-            if any(itertools.starmap(operator.is_not, itertools.zip_longest(_items(collection), items))):
-                return False
-        return True
-
-
-def _items(collection: dict[Any, object] | list[object]) -> list[object]:
-    return list(collection.values() if isinstance(collection, dict) else collection)
+        if any(len(table) != length for table, length in self._lengths):
+            return False
+        try:
+            return all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._values))
+        except LookupError:
+            return False
 
 
 _IMPORTED = _Imported()

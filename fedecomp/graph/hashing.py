@@ -15,12 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.random import threefry_prng_impl
 
 from fedecomp.graph.calls import in_library, may_leave_table
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, enum.Enum, np.dtype)
 # By primitive, the parameter that holds a custom derivative rule.
 _RULES = {"custom_jvp_call": "jvp_jaxpr_fun", "custom_vjp_call": "fwd_jaxpr_thunk"}
+# The rules in these files of JAX's call the user's, as with `defjvps`, `custom_gradient`, `custom_root` and `odeint`.
+_WRAPPERS = ("custom_derivatives.py", "solves.py", "ode.py")
 # A rule usually calls its own function, so following rules within rules would never end.
 _DERIVATIVES = 2
 
@@ -55,6 +58,8 @@ class Hasher:
         """`order` counts the derivative rules that the value was found inside."""
         if isinstance(value, _PLAIN):
             self._write(value)
+        elif value is threefry_prng_impl:
+            self._write("JAX's random numbers")
         elif isinstance(value, tuple | list):
             self._write("sequence", len(value))
             for item in value:
@@ -122,8 +127,11 @@ class Hasher:
             return
         self.add(params["call_jaxpr"], order)
         rule = params[_RULES[primitive.name]]
-        if _is_library_rule(primitive, params):
+        file = rule.debug_info.func_filename
+        if in_library(file) and not file.endswith(_WRAPPERS):
             self._write(rule.debug_info.func_src_info)
+        elif self._portable and not in_library(params["call_jaxpr"].jaxpr.debug_info.func_filename):
+            raise NotPortable  # The user's rule runs anew in each trace, and may read anything.
         elif order < _DERIVATIVES:
             try:
                 pullback = _trace_pullback(primitive, params)
@@ -137,12 +145,6 @@ def _primitives_of_jax() -> frozenset[core.Primitive]:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src.")]
     members = [member for module in modules for name, member in list(vars(module).items()) if name.endswith("_p")]
     return frozenset(member for member in members if isinstance(member, core.Primitive))
-
-
-def _is_library_rule(primitive: core.Primitive, params: Mapping[str, Any]) -> bool:
-    """Whether a derivative rule is known by its place. `defjvps` and `custom_gradient` only wrap the user's rules."""
-    file = params[_RULES[primitive.name]].debug_info.func_filename
-    return in_library(file) and not file.endswith("custom_derivatives.py")
 
 
 def _trace_pullback(primitive: core.Primitive, params: Mapping[str, Any]) -> core.ClosedJaxpr:
