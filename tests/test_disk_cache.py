@@ -86,6 +86,7 @@ def folder(tmp_path, monkeypatch):
     """An empty cache, and the package taken as it is now: other tests may have registered things."""
     monkeypatch.setenv("FEDECOMP_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(provenance, "_IMPORTED", provenance._Imported())
+    monkeypatch.setattr(disk, "_written_since_trim", {})
     provenance.record_import()
     return tmp_path / "cache" / "compiled"
 
@@ -174,7 +175,9 @@ def test_the_users_functions_are_known_by_their_lowered_text(folder):
 
 def test_code_that_calls_python_is_not_kept(folder):
     for step in (1, 2):
-        result, count = call(partial(lambda x, step: jax.pure_callback(lambda x: x + step, x, x), step=step), X)
+        result, count = call(
+            partial(lambda x, step: jax.pure_callback(lambda x: np.asarray(x) + step, x, x), step=step), X
+        )
         assert (result[1], count) == (1 + step, 1)
     assert list(folder.iterdir()) == []
 
@@ -231,13 +234,12 @@ def test_a_patched_package_is_not_known_by_its_source(folder, monkeypatch, chang
 def test_a_patched_constant_gets_no_stale_code_and_leaves_none(folder, monkeypatch):
     def log_of_zero():
         with engine_settings():
-            return float(Compiled(partial(numerics.safe_log.__wrapped__))(np.zeros(())))
+            return float(Compiled(numerics.safe_log)(np.zeros(())))
 
     usual = log_of_zero()
     with monkeypatch.context() as patch:
         patch.setattr(numerics, "LOG_ZERO", -7.0)
         assert log_of_zero() == -7 != usual
-    provenance._IMPORTED.record()
     assert log_of_zero() == usual
 
 

@@ -81,8 +81,10 @@ class Hasher:
             self._write("object", self._identity(value))
         elif dataclasses.is_dataclass(value):
             self.add([getattr(value, field.name) for field in dataclasses.fields(value)], order)
+        elif callable(value) and not isinstance(value, jax.sharding.Mesh):  # A mesh is one only as a decorator.
+            self._write("object", self._identity(value))
         else:
-            self._write(self._identity(value) if callable(value) else value)
+            self._write(value)
 
     def _add_array(self, value: Any) -> None:
         if isinstance(value, jax.core.Tracer):
