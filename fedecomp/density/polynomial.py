@@ -70,10 +70,10 @@ def _of_value(plan: Plan, factor: Factor, statistic: Statistic) -> Atom:
             result = links.apply(scope.value(variable.name), statistic.apply, variable.dims, statistic.reduces)
         else:
             result = scope.value(variable.name).astype(np.float64).map(statistic.apply)
-        if variable.mask is None:
+        is_free = scope.free_entries(variable.name)
+        if is_free is None or (statistic.reduces and variable.mask is None):
             return result
-        # An entry that is held at zero is no part of its prior.
-        return lift(jnp.multiply, result, Tensor(variable.mask, variable.dims))
+        return lift(jnp.where, Tensor(is_free, variable.dims), result, Tensor(np.zeros((), result.data.dtype)))
 
     return atom(plan, compute, [variable.name], variable.dims)
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from fedecomp.density import links
 from fedecomp.density.state import Batch, Parameters, Posterior, Potential
-from fedecomp.families import Statistic
+from fedecomp.families import Statistic, support_of
 from fedecomp.graph import Factor, Graph, Link, Variable, current, is_lagged, lagged
 from fedecomp.plan import Plan, node_dim, settle_lag
 from fedecomp.tensors import (
@@ -154,6 +154,22 @@ class Scope:
         # It is a point estimate.
         result = links.apply(self.value(name), statistic.apply, variable.dims, statistic.reduces)
         return result if variable.shared else result.map(materialised)
+
+    def free_entries(self, name: str) -> Array | None:
+        """False where a variable is held at zero, and so is no part of its prior. None if no entry can be.
+
+        A mask holds an entry there. So does a start: a shared probability or rate that is exactly 0 stays so, and so
+        does the probability of failure where that of success is exactly 1.
+        """
+        variable = self.graph[name]
+        support = support_of(variable.support)
+        if not variable.shared or not support.is_nonnegative or self.plan.rule_of[name].posterior:
+            return variable.mask
+        value = self.params.values[name]
+        is_free = value != 0
+        if support.is_probability and not support.is_simplex:
+            is_free &= value != 1
+        return is_free if variable.mask is None else is_free & variable.mask
 
     def origin(self, name: str) -> Array:
         """Where a real variable is centred before it is squared."""

@@ -53,8 +53,8 @@ class ConjugateUpdate(Update):
 
     def _solve(self, params: Parameters, gradient: Arrays) -> Updated:
         name, family = self.name, self.family
-        if self.mask is not None:
-            gradient = tuple(part * self.mask for part in gradient)
+        if (is_free := Scope(self.plan, params).free_entries(name)) is not None:
+            gradient = tuple(jnp.where(is_free, part, 0) for part in gradient)
         natural = family.natural(gradient, params.values[name])
 
         if self.posterior:

@@ -74,8 +74,8 @@ def _conjugate_prior(scope: Scope, variable: Variable, family: Conjugate, smooth
         if not proper and family.event_dims != 1:
             # Measured from its value at the location, a prior over a point does not depend on the data's units.
             moment = moment - statistic.apply(location)
-        if variable.mask is not None:
-            moment = jnp.where(variable.mask, moment, 0)
+        if (is_free := scope.free_entries(variable.name)) is not None:
+            moment = jnp.where(is_free, moment, 0)
         total += (coefficient * moment).sum()
     return total - family.log_normalizer(natural).sum() if proper else total
 
