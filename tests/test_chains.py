@@ -48,8 +48,9 @@ def exact(emission, transition):
 @pytest.mark.parametrize(
     ("states", "steps", "chains", "form"),
     [
-        (3, 9, 2, "shared"),  # the most numbers for which a step is written out
-        (7, 9, 1, "shared"),
+        (16, 9, 2, "shared"),  # the most states for which a step is written out
+        (17, 9, 1, "shared"),
+        (17, 9, 2, "by step"),
         (7, 2047, 1, "shared"),  # one step short of segments
         (7, 2048, 1, "shared"),
         (4, 2050, 2, "shared"),

@@ -15,9 +15,11 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fedecomp.tensors import Array, materialised
+from fedecomp.tensors.loops import fused_scan, sum_of_rows
 
 
 class _Range(NamedTuple):
@@ -37,7 +39,9 @@ _LANES = {"cpu": 64, "other": 16384}
 _FEWEST_SEGMENTS = 4
 # The steps of its neighbour from which a segment's start is first guessed.
 _BURN_IN = 64
-# A step over this few numbers is written out. On a CPU the whole scan is then one loop, which segments cannot beat.
+# Up to this many states, a step's sums are written out, so that the whole pass is one kernel.
+_WRITTEN_OUT = 16
+# On a CPU, segments cannot beat such a kernel whose steps have this few numbers.
 _TINY = 6
 
 _Results = TypeVar("_Results")
@@ -91,10 +95,6 @@ def at_step(array: Array, t: Array, axis: int = -2) -> jax.Array:
     return lax.dynamic_index_in_dim(array, t, axis % array.ndim, keepdims=False, allow_negative_indices=False)
 
 
-def _with_step(array: Array, t: Array, value: Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(array, value, t, array.ndim - 2, allow_negative_indices=False)
-
-
 def transition_at(transition: Array, t: Array) -> Array:
     """One step's transition, whether or not all steps share it."""
     return at_step(transition, t, 0) if transition.ndim == 4 else transition
@@ -102,31 +102,30 @@ def transition_at(transition: Array, t: Array) -> Array:
 
 def _times(matrix: Array, vector: Array) -> Array:
     """(S, S) or (S, S, B), times (S, B)."""
-    if matrix.ndim > 2:
-        return (matrix * vector).sum(1)
-    if vector.size <= _TINY:
-        return functools.reduce(jnp.add, (matrix[:, i, None] * vector[i] for i in range(len(vector))))
-    return lax.dot(matrix, vector, precision="highest")
+    states = len(vector)
+    if states > _WRITTEN_OUT:
+        return (matrix * vector).sum(1) if matrix.ndim > 2 else lax.dot(matrix, vector, precision="highest")
+    matrix = matrix.reshape(states, states, -1)
+    products = (lax.index_in_dim(matrix, i, 1, keepdims=False) * lax.index_in_dim(vector, i) for i in range(states))
+    return functools.reduce(lax.add, products)
 
 
 def _forward(transition: Array, emission: Array, predicted: Array) -> tuple[Array, _Filtered]:
     """From the prediction (S, B) for the first step: that for the step after the last, and each step's results."""
+    states, steps, _ = emission.shape
     # Indexed [next, previous], and at each step the transition that leaves it.
     if transition.ndim == 4:
         onward = jnp.roll(transition, -1, 0).swapaxes(1, 2)
     else:
         onward = materialised(transition.swapaxes(0, 1))
 
-    def step(t: Array, state: tuple[Array, _Filtered]) -> tuple[Array, _Filtered]:
-        predicted, so_far = state
+    def step(predicted: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
         joint = predicted * at_step(emission, t)
-        total = joint.sum(0)
-        alpha = joint * (1 / total)
-        predicted = _times(transition_at(onward, t), alpha)
-        return predicted, _Filtered(_with_step(so_far.alpha, t, alpha), _with_step(so_far.total, t, total))
+        total = joint.sum(0) if states > _WRITTEN_OUT else sum_of_rows(joint)
+        return _times(transition_at(onward, t), joint) * (1 / total), (joint, total)
 
-    empty = _Filtered(jnp.zeros_like(emission), jnp.zeros_like(emission[0]))
-    return lax.fori_loop(0, emission.shape[1], step, (predicted, empty))
+    predicted, (joint, total) = fused_scan(step, predicted, lax.iota(np.int32, steps))
+    return predicted, _Filtered(joint.swapaxes(0, 1) * (1 / total), total)
 
 
 def _backward(
@@ -135,15 +134,14 @@ def _backward(
     """From beta (S, B) at the last step: beta at the step before the first, and at each step."""
     steps, scale = emission.shape[1], 1 / total
 
-    def step(turn: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        beta, betas = state
-        t = steps - 1 - turn
-        earlier = _times(transition_at(transition, t), at_step(emission, t) * beta * at_step(scale, t))
+    def step(beta: Array, t: Array) -> tuple[Array, Array]:
+        earlier = _times(transition_at(transition, t), at_step(emission, t) * beta) * at_step(scale, t)
         if valid is not None:
             earlier = jnp.where(at_step(valid, t), earlier, 1)
-        return earlier, _with_step(betas, t, beta)
+        return earlier, beta
 
-    return lax.fori_loop(0, steps, step, (beta, jnp.ones_like(emission)))
+    first, betas = fused_scan(step, beta, lax.iota(np.int32, steps), reverse=True)
+    return first, betas.swapaxes(0, 1)
 
 
 def _count_segments(emission: Array, transition: Array) -> int:
