@@ -91,8 +91,10 @@ def test_an_impossible_value_in_a_window_names_its_sample():
         models.categorical_hmm(2).with_params(params).free_energy(X)
 
 
-def test_a_small_fit_on_longer_sequences_compiles_nothing():
-    fit(models.gaussian_hmm(3), [regimes(50, seed) for seed in range(32)], max_iter=3)
+def test_a_small_query_on_longer_sequences_compiles_nothing():
+    params = {"start": [0.3, 0.7], "transition": np.full((2, 2), 0.5), "mean": np.eye(2), "scale": 1.0}
+    fitted = models.gaussian_hmm(2).with_params(params)
+    fitted.free_energy([regimes(50, seed) for seed in range(32)])
     events = []
 
     def count(event, *_, **__):
@@ -101,7 +103,7 @@ def test_a_small_fit_on_longer_sequences_compiles_nothing():
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
         for lengths in ([300] * 20, [900, 35, 1500]):
-            fit(models.gaussian_hmm(3), [regimes(n, seed) for seed, n in enumerate(lengths)], max_iter=3)
+            fitted.free_energy([regimes(n, seed) for seed, n in enumerate(lengths)])
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert not [event for event in events if event.endswith("backend_compile_duration")]

@@ -62,8 +62,9 @@ def checked_groups(groups: Sequence[Group], count: int, weights: np.ndarray | No
     return members
 
 
-def lay_out(network: Network, data: Dataset, weights: np.ndarray | None, groups: int = 1) -> Stacks:
-    return Stacks(Layout(network, data, groups=groups, passes=_USUAL_PASSES), weights)
+def lay_out(network: Network, data: Dataset, weights: np.ndarray | None) -> Stacks:
+    """One of many batches, whose sizes may differ."""
+    return Stacks(Layout(network, data, passes=_USUAL_PASSES), weights)
 
 
 def corpora(
@@ -78,7 +79,8 @@ def corpora(
         yield _streamed_corpus(network, batches, team)
         return
     (data,) = batches
-    whole = lay_out(network, data, weights, 1 if members is None else len(members))
+    fits = (len(data),) if members is None else tuple(map(len, members))
+    whole = Stacks(Layout(network, data, passes=_USUAL_PASSES, fits=fits), weights)
     if members is None:
         yield Corpus.in_memory([whole.only(np.ones(len(data), bool))], team)
         return

@@ -2,7 +2,8 @@
 
 Each shape is compiled, so shapes must be few. Chunks must fit the cache, and yet hold enough samples for loops to be
 vectorised across them. A *small job* takes longer to compile than to run. Its shapes come from a coarse ladder and do
-not depend on its number of samples, so that other small data sets meet the same code. Sizes are in cells; see `costs`.
+not depend on its number of samples, so that other small data sets meet the same code. A small *fit* pays for padding on
+each of hundreds of passes, so its shapes are tighter. Sizes are in cells; see `costs`.
 """
 
 from __future__ import annotations
@@ -43,6 +44,16 @@ _FREE_PADDING = 2**19
 # The ladders of its lengths, as (ratio, first rung), from the coarsest down.
 _SMALL_JOB_LADDERS = ((4, 256), (4, 1), (2, 1))
 
+# A small fit is padded to a usual shape only if it then has at most these cells, and these are its ladders.
+_TINY_FIT = 2**13
+_TINY_FIT_LADDERS = ((4, 32), (2, 1))
+# Its one stack has room for the least of these cells times a power of 4 that holds it, in about this many chunks.
+_SMALL_FIT_STACK = 2**15
+_SMALL_FIT_CHUNKS = 8
+_SMALL_FIT_LANES = 8
+# The padding that costs it as much as compiling another shape.
+_WORTH_IN_SMALL_FIT = 2**17
+
 # The cells of a chain take this many times as long as others.
 _CHAIN_SLOWNESS = 8
 # Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
@@ -73,14 +84,19 @@ class Workload(NamedTuple):
     Attributes:
         extra: Further cells for each sample, such as its result.
         dense: Whether counts are laid out over all categories. By default, where few are zero.
-        groups: The number of separate fits that the samples are dealt to.
         passes: About how many sweeps each sample will get.
+        fits: Where EM is to pass over these very stacks, the number of samples in each of its separate fits.
     """
 
     extra: int = 0
     dense: bool | None = None
-    groups: int = 1
     passes: int = 1
+    fits: tuple[int, ...] = ()
+
+    @property
+    def groups(self) -> int:
+        """The number of parts that the samples are dealt to."""
+        return len(self.fits) or 1
 
 
 @dataclass(frozen=True)
@@ -111,10 +127,15 @@ class Bucket:
         return ceil_divide(len(samples), self.size)
 
     def deal(self, workers: int) -> list[np.ndarray]:
-        """The samples of each stack: the fewest stacks that give all workers equal shares."""
+        """The samples of each stack: the fewest stacks that give all workers equal shares.
+
+        A small job is not worth sharing out.
+        """
         chunks = self.chunks(self.samples)
         if not chunks:
             return []
+        if self.small_job:
+            workers = 1
         stacks = min(chunks, workers * ceil_divide(chunks, workers * self.depth))
         ends = np.arange(1, stacks) * chunks // stacks * self.size
         return np.split(self.samples, ends)
@@ -156,7 +177,7 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
     """Group the samples, judge whether the job is small, and give each group its shape."""
     has_bags = any(variable.counts for variable in network.graph.variables.values())
     dense = has_bags and _is_dense(network.graph, data, workload.dense)
-    groups = _groups(network, data, dense, workload.extra)
+    groups = _groups(network, data, dense, workload)
 
     slowness = _SMOOTHER_SLOWNESS if _has_smoother(network) else 1
     cells = sum(len(group.samples) * group.cells for group in groups)
@@ -167,13 +188,15 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
     for group in groups:
         _check_size(group)
         unpadded = {plate for plate, length in network.graph.plates.items() if length}
-        if small_job and (usual := _usual_lengths(group, _FREE_PADDING / slowness)) is not None:
+        if small_job and (usual := _usual_lengths(group, workload, slowness)) is not None:
             # These keep their masks even without padding, so that ragged data meets the same code.
             group = group._replace(lengths=usual)
         else:
             unpadded |= _unpadded(group, data)
         if len(data) == 1:
             size = depth = 1
+        elif small_job and workload.fits:
+            size, depth = _small_fit_shape(network, group, workload)
         else:
             size = _chunk_size(group.cells, len(group.samples) / workload.groups, lanes, small_job)
             depth = max(1, min(int(_STACK / group.cells / size), _DEEPEST))
@@ -200,7 +223,7 @@ def _chain_states(network: Network) -> float:
     return max((step.cost**0.5 for block in network.blocks for step in block.steps if step.chain), default=0)
 
 
-def _groups(network: Network, data: Dataset, dense: bool, extra: int) -> list[_Group]:
+def _groups(network: Network, data: Dataset, dense: bool, workload: Workload) -> list[_Group]:
     """The samples by their gaps, and then by their lengths."""
     graph = network.graph
     settled = dict(graph.capacities)
@@ -213,9 +236,11 @@ def _groups(network: Network, data: Dataset, dense: bool, extra: int) -> list[_G
 
     groups = []
     for gaps, samples in _by_gaps(network, data).items():
-        cells_at = _SampleCells(element_cells(network, dense, gaps), settled, extra)
+        cells_at = _SampleCells(element_cells(network, dense, gaps), settled, workload.extra)
         by_length = [_Group(some, lengths, gaps, cells_at) for some, lengths in _by_length(ragged, samples)]
-        groups += _merged(by_length, worth)
+        cells = sum(len(group.samples) * group.cells for group in by_length)
+        is_small_fit = workload.fits and cells * workload.passes < _SMALL_JOB
+        groups += _merged(by_length, min(worth, _WORTH_IN_SMALL_FIT * workload.groups) if is_small_fit else worth)
     return groups
 
 
@@ -280,13 +305,36 @@ def _check_size(group: _Group) -> None:
         )
 
 
-def _usual_lengths(group: _Group, free_padding: float) -> dict[str, int] | None:
-    """The lengths on the coarsest of a small job's ladders that adds no more than this padding."""
-    for ratio, start in _SMALL_JOB_LADDERS:
+def _usual_lengths(group: _Group, workload: Workload, slowness: float) -> dict[str, int] | None:
+    """The lengths on the coarsest of a small job's ladders whose padding it can afford."""
+    if workload.fits:
+        ladders: Sequence[tuple[int, int]] = _TINY_FIT_LADDERS
+        free_padding = _TINY_FIT * workload.groups / slowness - len(group.samples) * group.cells
+    else:
+        ladders, free_padding = _SMALL_JOB_LADDERS, _FREE_PADDING / slowness
+    for ratio, start in ladders:
         lengths = {plate: _ladder(length, ratio, start) for plate, length in group.lengths.items()}
         if group.padding(lengths) <= free_padding:
             return lengths
     return None
+
+
+def _small_fit_shape(network: Network, group: _Group, workload: Workload) -> tuple[int, int]:
+    """The samples in a chunk, and the chunks in a stack that holds any one fit's. Both take few values."""
+    samples = len(group.samples) / workload.groups
+    room = _ladder(samples * group.cells, 4, _SMALL_FIT_STACK)
+    size = max(_fitting(room / _SMALL_FIT_CHUNKS, group.cells), _SMALL_FIT_LANES)
+    if samples < _SMALL_FIT_LANES / 2 and size * group.cells > _TINY_FIT:
+        size = 1
+    chunks = ceil_divide(min(len(group.samples), max(workload.fits)), size)
+    # Where each chunk's Q is kept, every pass also writes the rows that no chunk fills.
+    keeps_q = network.iterative or network.nonseparable
+    return size, _ladder(chunks, 2, _SMALL_FIT_CHUNKS // 2 if keeps_q else _SMALL_FIT_CHUNKS * 2)
+
+
+def _fitting(room: float, cells: float) -> int:
+    """How many samples of these cells fit the room, rounded down to a power of two."""
+    return 1 << max(0, int(math.log2(room / cells)))
 
 
 def _unpadded(group: _Group, data: Dataset) -> set[str]:
@@ -305,14 +353,10 @@ def _lanes(network: Network, sparse: bool) -> _Lanes:
 
 def _chunk_size(cells: float, samples: float, lanes: _Lanes, small_job: bool) -> int:
     """How many of `samples`, of `cells` each, make a chunk. It is a power of two."""
-
-    def fitting(room: float) -> int:
-        return 1 << max(0, int(math.log2(room / cells)))
-
     cache = _CHUNK.get(jax.default_backend(), _CHUNK["other"])
     if small_job:
         cache //= _SMALL_JOB_DIVISOR
-    size = max(fitting(cache), min(lanes.samples, fitting(lanes.most_cells)))
+    size = max(_fitting(cache, cells), min(lanes.samples, _fitting(lanes.most_cells, cells)))
     if small_job:
         size = min(size, _SMALL_JOB_SAMPLES)
     else:

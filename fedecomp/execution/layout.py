@@ -46,13 +46,13 @@ class Layout:
         *,
         extra: int = 0,
         dense: bool | None = None,
-        groups: int = 1,
         passes: int = 1,
+        fits: tuple[int, ...] = (),
     ) -> None:
         self.network = network
         self.data = data
         self.windows = windows
-        self._workload = Workload(extra, dense, groups, passes)
+        self._workload = Workload(extra, dense, passes, fits)
         self.buckets = plan_buckets(network, data, self._workload)
         self._by_level: dict[int, Layout | None] = {}
 
@@ -66,24 +66,27 @@ class Layout:
         plate = divisible_plate(self.network)
         if plate is None:
             return None
-        if self.buckets[0].small_job:
-            if level >= len(_SMALL_JOB_WINDOWS) or len(self.data) == 1:
-                return None
-            # Short samples are laid out as windows too, so that longer ones will meet the same code.
-            windows = Windows.of(self.data.lengths[plate], *_SMALL_JOB_WINDOWS[level])
-            return self._cut(windows, self._workload._replace(passes=1))
-        if level >= len(_WINDOWS):
+        small_job = self.buckets[0].small_job
+        levels = _SMALL_JOB_WINDOWS if small_job else _WINDOWS
+        if level >= len(levels) or (small_job and len(self.data) == 1):
             return None
-        windows = Windows.of(self.data.lengths[plate], *_WINDOWS[level])
+        windows = Windows.of(self.data.lengths[plate], *levels[level])
+        # The margins must not turn a small job into a large one.
+        workload = self._workload._replace(passes=1) if small_job else self._workload
+        if small_job and not workload.fits:
+            # Short samples are laid out as windows too, so that longer ones will meet the same code.
+            return self._cut(windows, workload)
         if not windows.partial.any():
             return None
-        cut = self._cut(windows, self._workload)
+        cut = self._cut(windows, workload)
         return cut if cut._cost(plate) < self._cost(plate) else None
 
     def _cut(self, windows: Windows, workload: Workload) -> Layout:
         data = self.data
         if windows.partial.any():
             data = data.cut(windows.owners, windows.starts, windows.lengths)
+            # No fit gains more windows than all of them together.
+            workload = workload._replace(fits=tuple(count + len(data) - len(self.data) for count in workload.fits))
         return Layout(self.network, data, windows, **workload._asdict())
 
     def _cost(self, plate: str) -> float:
