@@ -15,6 +15,7 @@ from fedecomp.density import links
 from fedecomp.density.expectations import evaluated, expected_factors, expected_logarithm
 from fedecomp.density.monomials import Atom, Density, Monomial, atom, collect, constant, inputs_of, times
 from fedecomp.density.scope import Scope
+from fedecomp.density.softmax import has_local_logits, log_softmax_monomials
 from fedecomp.families import LOG, VALUE, Statistic
 from fedecomp.graph import Factor, Link
 from fedecomp.plan import Plan, products_of
@@ -25,6 +26,8 @@ def polynomial_density(plan: Plan, factor: Factor) -> Density:
     monomials = []
     if factor.log_density is not None:
         monomials.append(Monomial(1, (_traced_density(plan, factor, factor.log_density),)))
+    elif has_local_logits(plan, factor):
+        monomials = log_softmax_monomials(plan, factor)
     else:
         for coefficient, statistics in products_of(factor):
             product = [Monomial(coefficient)]

@@ -31,14 +31,14 @@ from fedecomp.tensors import LOG_ZERO, Array, log_gamma
 _ROUNDING = 1e-12
 
 
-def _finite(logits: Array) -> Array:
+def finite_logits(logits: Array) -> Array:
     """Infinite logits as ones so large that they give the same probabilities, and no NaN."""
     return jnp.where(jnp.abs(logits) > -LOG_ZERO, jnp.where(logits < 0, LOG_ZERO, -LOG_ZERO), logits)
 
 
 def _log_softmax(logits: Array) -> Array:
     """A logit of minus infinity has probability 0, even if all others have too."""
-    return jnp.where(logits <= LOG_ZERO, LOG_ZERO, jax.nn.log_softmax(_finite(logits)))
+    return jnp.where(logits <= LOG_ZERO, LOG_ZERO, jax.nn.log_softmax(finite_logits(logits)))
 
 
 def _failures(count: Array, successes: Array) -> Array:
@@ -62,8 +62,8 @@ LOG_GAMMA = function("lgamma", log_gamma)
 LOG_FACTORIAL = function("log factorial", lambda x: log_gamma(x + 1))
 COMPLEMENT = function("1 - x", lambda x: 1 - x)
 MINUS_ONE = function("x - 1", lambda x: x - 1)
-LOG_SIGMOID = function("log sigmoid", lambda x: jax.nn.log_sigmoid(_finite(x)))
-LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-_finite(x)))
+LOG_SIGMOID = function("log sigmoid", lambda x: jax.nn.log_sigmoid(finite_logits(x)))
+LOG_SIGMOID_NEGATED = function("log sigmoid(-x)", lambda x: jax.nn.log_sigmoid(-finite_logits(x)))
 LOG_SOFTMAX = function("log softmax", _log_softmax)
 MINUS_LOG_BETA = function("-log beta", lambda a: log_gamma(a.sum(-1)) - log_gamma(a).sum(-1), reduces=1)
 
@@ -140,7 +140,7 @@ COUNTS_BY_LOGITS = {
     ),
 }
 # Array distribution over states, as the log density of each. It is not normalised: a masked one does not sum to 1.
-LISTED = Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log density", _finite)})])
+LISTED = Family(dist.CategoricalLogits, {"logits": 1}, [(1, {"logits": function("log density", finite_logits)})])
 
 # The exponent with which each way to give a Normal's spread enters its precision.
 SPREADS = {"scale": -2, "covariance_matrix": -1, "precision_matrix": 1, "scale_tril": -2}
