@@ -27,8 +27,12 @@ from fedecomp.execution.passes import Expectation
 from fedecomp.execution.processes import Team
 from fedecomp.execution.queries import tabulate
 from fedecomp.language import Declaration
-from fedecomp.learning.em import Progress, Run, Trainer
+from fedecomp.learning.descent import Snapshot
+from fedecomp.learning.em import Trainer
 from fedecomp.learning.options import Options
+from fedecomp.learning.restarts import Progress
+from fedecomp.learning.run import Run
+from fedecomp.learning.stopping import Record
 from fedecomp.storage.migrations import verified_beliefs
 
 
@@ -112,7 +116,7 @@ class Checkpoint:
             "sweeps": int(self.options.sweeps) if trainer.network.iterative else 1,
             "dtype": np.dtype(self.options.dtype).name,
         }
-        self._stopping = {"max_iter": int(self.options.max_iter), "tol": float(self.options.tol)}
+        self._stopping = {"max_iter": int(trainer.limits.steps), "tol": float(self.options.tol)}
         self._written_at = time.monotonic()
         self._latest: Progress | None = None
 
@@ -168,11 +172,11 @@ class Checkpoint:
     def _progress(self, file: _Stored) -> Progress:
         """The stored progress, if this call's `n_init`, `max_iter` and `tol` would have come that far too."""
         record, arrays = file.progress, file.arrays
-        if record["start"] >= self.options.n_init:
+        if record["start"] >= (self.options.n_init or 1):
             raise refusal(file.path, f"it has reached start {record['start'] + 1}, but n_init is {self.options.n_init}")
         run = storage.decode_run(record["run"], arrays)
         earlier = tuple(tuple(arrays[position].tolist()) for position in record["earlier"])
-        beliefs = self._beliefs(file, run)
+        snapshot = self._snapshot(file, run)
         if record["stopping"] != self._stopping:
             for history in map(np.array, (*earlier, run.history)):
                 if not all(self._goes_on(history[:steps]) for steps in range(len(history))):
@@ -180,22 +184,25 @@ class Checkpoint:
             if any(map(self._goes_on, earlier)):
                 return Progress(record["seed"])  # An earlier start must go further, and only the best was kept.
         best = None if record["best"] is None else storage.decode_run(record["best"], arrays)
-        return Progress(record["seed"], record["start"], run, best, beliefs, earlier, record["residual"])
+        return Progress(record["seed"], record["start"], run, snapshot, best, earlier)
 
     def _goes_on(self, history: Sequence[float] | np.ndarray) -> bool:
-        return self.trainer.stop_reason(history) == "unfinished"
+        return bool(Record.of(history).goes_on(self.trainer.limits))
 
-    def _beliefs(self, file: _Stored, run: Run) -> Carried:
-        """Each sample's stored Q, in this process's layout."""
-        expectation = Expectation(self.trainer.corpus, residual=file.progress["residual"])
-        start = expectation.begin(run.params, tabulate(self.trainer.network, run.params))
-        arrays = [file.arrays[i] for i in file.progress["beliefs"]]
+    def _snapshot(self, file: _Stored, run: Run) -> Snapshot:
+        """With each sample's stored Q in this process's layout."""
+        record, residual = file.progress, file.progress["residual"]
+        now, before, state = ([file.arrays[i] for i in record[key]] for key in ("beliefs", "earlier_beliefs", "state"))
+        start: Carried = ()
+        if self.trainer.network.iterative:
+            expectation = Expectation(self.trainer.corpus, residual=residual)
+            start = expectation.begin(run.params, tabulate(self.trainer.network, run.params))
         if file.header["version"] > 1:
-            return from_elements(arrays, start)
-        beliefs = verified_beliefs(arrays, start, run, self.trainer, self.given)
+            return Snapshot(from_elements(now, start), from_elements(before, start), residual, state)
+        beliefs = verified_beliefs(now, start, run, self.trainer, self.given)
         if beliefs is None:
             raise refusal(file.path, "with these data and options, its parameters do not give its objective")
-        return beliefs
+        return Snapshot(beliefs)
 
     @contextmanager
     def reporting(self) -> Iterator[Callable[[Progress], None]]:
@@ -233,7 +240,7 @@ class Checkpoint:
 
     def _content(self, progress: Progress) -> tuple[storage.Record, storage.Arrays]:
         """The fit that `fd.load` gives is the start under way. Once that has ended, it is the best start."""
-        run, best, arrays = progress.run, progress.best, storage.Arrays()
+        run, best, snapshot, arrays = progress.run, progress.best, progress.snapshot, storage.Arrays()
         assert run is not None
         if best is not None and run.stop_reason != "unfinished" and best.history[-1] <= run.history[-1]:
             header = encode_fits([self.state_of(best)], arrays)
@@ -249,7 +256,9 @@ class Checkpoint:
             "run": run_record,
             "best": best_record,
             "earlier": [arrays.add(np.array(history, np.float64)) for history in progress.earlier],
-            "residual": progress.residual,
-            "beliefs": [arrays.add(array) for array in by_element(progress.beliefs)],
+            "residual": snapshot.residual,
+            "beliefs": [arrays.add(array) for array in by_element(snapshot.beliefs)],
+            "earlier_beliefs": [arrays.add(array) for array in by_element(snapshot.earlier_beliefs)],
+            "state": [arrays.add(np.asarray(array)) for array in snapshot.arrays],
         }
         return header, arrays

@@ -23,7 +23,6 @@ from fedecomp.api.terms_function import TermsFunction
 from fedecomp.data.inputs import Label
 from fedecomp.errors import DataError
 from fedecomp.language import Declaration
-from fedecomp.learning.em import Run
 from fedecomp.learning.options import (
     STEPWISE_DECAY,
     STEPWISE_SWEEPS,
@@ -33,6 +32,7 @@ from fedecomp.learning.options import (
     generator,
     lists_its_options,
 )
+from fedecomp.learning.run import Run
 from fedecomp.learning.stopping import StopReason
 from fedecomp.settings import engine_settings
 from fedecomp.storage import FilePath, Record

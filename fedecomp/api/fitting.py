@@ -23,9 +23,12 @@ from fedecomp.execution.groups import side_by_side
 from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
 from fedecomp.language import Declaration
-from fedecomp.learning.em import Progress, Run, Trainer, data_scales
+from fedecomp.learning import restarts
+from fedecomp.learning.em import Trainer, data_scales
 from fedecomp.learning.initialise.scales import Scaling
 from fedecomp.learning.options import Options, ParameterValues, generator
+from fedecomp.learning.restarts import Progress
+from fedecomp.learning.run import Run
 from fedecomp.learning.stepwise import stepwise
 from fedecomp.learning.validity import checked_values
 from fedecomp.settings import engine_settings
@@ -41,10 +44,10 @@ def fit_groups(declaration: Declaration, X: Any, groups: Sequence[Group] | None,
             else:
                 schema, summary, by_group = _prepare_to_resume(declaration, X, groups, options, team)
             states = _run(schema, summary, by_group, groups, options)
-    late = sum(state.run.stop_reason == "max_iter" for state in states)
-    if late and options.tol > 0 and options.max_iter:
-        which = "" if groups is None else f" for {late} of {len(states)} groups"
-        message = f"{declaration.name} did not converge in {options.max_iter} steps{which}. Raise max_iter or tol."
+    late = [len(state.run.history) for state in states if state.run.stop_reason == "max_iter"]
+    if late and options.tol > 0 and options.max_iter != 0:
+        which = "" if groups is None else f" for {len(late)} of {len(states)} groups"
+        message = f"{declaration.name} did not converge in {late[0]} steps{which}. Raise max_iter or tol."
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
     return states
 
@@ -110,14 +113,14 @@ def _run(
         return FitState(schema, run, options.accuracy, np.dtype(options.dtype))
 
     def fit(group: int, corpus: Corpus) -> Run:
-        trainer = Trainer(corpus, scales, options)
+        trainer = Trainer(corpus, scales, options, count)
         if options.checkpoint is None:
-            return trainer.fit(starts[group], Progress(seeds[group]))
+            return restarts.fit(trainer, starts[group], Progress(seeds[group]))
         path = checkpoint_path(options, None if groups is None else group, corpus.team)
         checkpoint = Checkpoint(path, schema.declaration, state_of, trainer, starts[group])
         progress = checkpoint.resume(seeds[group])
         with checkpoint.reporting() as report:
-            return trainer.fit(starts[group], progress, report)
+            return restarts.fit(trainer, starts[group], progress, report)
 
     return [state_of(run) for run in side_by_side(fit, by_group, allowed=options.checkpoint is None)]
 

@@ -23,10 +23,10 @@ from fedecomp.execution.cache import cached
 from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import parameter_shapes, trace
 from fedecomp.language import Declaration
-from fedecomp.learning.em import Run
 from fedecomp.learning.initialise.scales import from_parameters
 from fedecomp.learning.m_step.step import at_points
 from fedecomp.learning.options import Options, ParameterValues
+from fedecomp.learning.run import Run
 from fedecomp.learning.validity import check_arguments, checked_values
 from fedecomp.plan import Plan
 

@@ -124,9 +124,9 @@ class Model:
         self,
         X: Any,
         *,
-        max_iter: int = Options.max_iter,
+        max_iter: int | None = Options.max_iter,
         tol: float = Options.tol,
-        n_init: int = Options.n_init,
+        n_init: int | None = Options.n_init,
         random_state: Seed = None,
         init: ParameterValues | None = None,
         fixed: Sequence[str] = (),
@@ -144,9 +144,9 @@ class Model:
         """Learn the parameters by variational EM.
 
         Args:
-            max_iter: The most EM steps; 100.
-            tol: Stop when a step gains less than this many nats for each element of the data; 1e-4. With 0, never.
-            n_init: The number of starts, of which the best is kept.
+            max_iter: The most EM steps. By default they follow the job's size.
+            tol: Stop when less than this many nats are left to gain; 0.001. With 0, take `max_iter` plain steps.
+            n_init: The number of starts, each run to its end, of which the best is kept. By default several are raced.
             random_state: A seed or a NumPy generator.
             init: Starts for some or all parameters, by name.
             fixed: Names of parameters that stay at their start.
@@ -171,9 +171,9 @@ class Model:
         X: Any,
         groups: Sequence[Group],
         *,
-        max_iter: int = Options.max_iter,
+        max_iter: int | None = Options.max_iter,
         tol: float = Options.tol,
-        n_init: int = Options.n_init,
+        n_init: int | None = Options.n_init,
         random_state: Seed = None,
         init: ParameterValues | Sequence[ParameterValues] | None = None,
         fixed: Sequence[str] = (),

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedecomp.api.schema import Schema
 from fedecomp.inference.infer import Accuracy
-from fedecomp.learning.em import Run
+from fedecomp.learning.run import Run
 
 
 @dataclass(frozen=True, eq=False)

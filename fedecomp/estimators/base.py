@@ -64,9 +64,9 @@ class ModelEstimator(BaseEstimator):
 
     model: Model
     _: KW_ONLY
-    max_iter: int = Options.max_iter
+    max_iter: int | None = Options.max_iter
     tol: float = Options.tol
-    n_init: int = Options.n_init
+    n_init: int | None = Options.n_init
     random_state: Seed = None
     init: ParameterValues | Sequence[ParameterValues] | None = None
     fixed: Sequence[str] = ()

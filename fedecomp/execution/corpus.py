@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from fedecomp.density.network import Network
@@ -55,6 +56,11 @@ def _contents(part: Stacks, samples: np.ndarray) -> Iterator[tuple[str, np.ndarr
             yield f"counts of {name}", padded.counts[variable.plates[-1]].T[real.T]
 
 
+def _is_small_job(part: Stacks) -> bool:
+    """Its stacks must be on one device."""
+    return all(slot.bucket.small_job for slot in part.slots) and (part.workers == 1 or jax.local_device_count() == 1)
+
+
 @dataclass(frozen=True)
 class Corpus:
     """This process's samples, as parts that come in the same order on every pass.
@@ -64,6 +70,7 @@ class Corpus:
         count: The number of samples that have any weight.
         length: Their mean number of elements.
         extent: The weighted numbers of samples and of elements, over the whole team.
+        small_job: The one part, if it is a small job in this process alone, so that one compiled call can take it all.
     """
 
     network: Network
@@ -73,6 +80,7 @@ class Corpus:
     length: float
     extent: tuple[float, float]
     team: Team
+    small_job: Stacks | None = None
 
     def fingerprint(self) -> str:
         """The same for the same samples and weights in the same order, however they are cut into parts and chunks."""
@@ -101,4 +109,5 @@ class Corpus:
             length=elements / max(count, 1),
             extent=(team_count, team_elements),
             team=team,
+            small_job=parts[0] if len(parts) == 1 and team.size == 1 and _is_small_job(parts[0]) else None,
         )

@@ -89,7 +89,7 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., tuple[PyTree, PyTree]], effort: Effort = Effort.FULL) -> None:
-        self.loop = functools.partial(_over_chunks, function)
+        self.loop = functools.partial(over_chunks, function)
         self._compiled = {
             (small_job, one_thread): Compiled(
                 self.loop, compiler.options(Effort.LOW if small_job else effort, one_thread), donated=[2]
@@ -112,7 +112,7 @@ class Kernel:
         return self._compiled[stack.small_job, one_thread](stack, own, total, *common, **static)
 
 
-def _over_chunks(
+def over_chunks(
     function: Callable[..., tuple[PyTree, PyTree]],
     stack: Stack,
     own: PyTree,
@@ -120,6 +120,7 @@ def _over_chunks(
     *common: PyTree,
     **static: Hashable,
 ) -> KernelResult:
+    """A `Kernel`'s loop, for use inside other compiled code."""
     # Jitted so that it is traced once, both for the shapes of its results and for the loop.
     traced = jax.jit(sharing()(functools.partial(function, **static)))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -19,17 +19,25 @@ from fedecomp.execution.carried import Carried, StackedQ
 from fedecomp.execution.compiler import Effort
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.executor import Attempt, Checks, Form, Job, Placed, Totals, execute, fall_back
-from fedecomp.execution.kernels import Kernel, PyTree
+from fedecomp.execution.kernels import Kernel, PyTree, Stack
 from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, add_trees
 from fedecomp.execution.windows import read_seams
 from fedecomp.inference.block import Mode
 from fedecomp.inference.e_step import e_step, seeded, statistics
+from fedecomp.inference.extrapolation import extrapolated_q
 from fedecomp.inference.sweep import carried, start
-from fedecomp.tensors import Tensor
+from fedecomp.tensors import Array, Tensor
 
 # A stack whose scaled probabilities left their range stays on logarithms for this many passes.
 _PASSES_ON_LOGARITHMS = 8
+
+
+class Trail(NamedTuple):
+    """What a stack's factorised Q carries into the next pass, and what it carried into the last."""
+
+    now: Posterior
+    before: Posterior
 
 
 class _Stepped(NamedTuple):
@@ -56,13 +64,15 @@ class _Kernels:
     def _step(
         self,
         chunk: Batch,
-        posterior: Posterior | None,
+        trail: Trail | None,
         params: Parameters,
         tables: Tables,
+        momentum: jax.Array,
         sweeps: jax.Array | None,
         mode: Mode,
     ) -> tuple[Totals, _Stepped]:
         network = self.network
+        posterior = None if trail is None else extrapolated_q(network, *trail, momentum)
         found = e_step(network, network.scope(params, tables, chunk), posterior, mode, sweeps)
         scope, diagnostics = found.scope, found.diagnostics
         # As NaN, the failed check reaches the other processes in the sum that they exchange anyway.
@@ -85,6 +95,39 @@ class _Kernels:
 _kernels = cached(_Kernels)
 
 
+class Passed(NamedTuple):
+    """The result of `inline_pass`. The lists are by stack."""
+
+    totals: Totals
+    out_of_range: Array
+    trails: list[Trail | None]
+    held: list[Posterior | None]
+
+
+def inline_pass(
+    network: Network,
+    stacks: Sequence[Stack],
+    trails: Sequence[Trail | None],
+    params: Parameters,
+    tables: Tables,
+    momentum: Array,
+    sweeps: Array | None,
+    mode: Mode,
+) -> Passed:
+    """An E-step inside other compiled code. It cuts no windows, and leaves its checks to the caller."""
+    totals, stepped = None, []
+    for stack, trail in zip(stacks, trails, strict=True):
+        totals, own = _kernels(network).step.loop(stack, trail, totals, params, tables, momentum, sweeps, mode=mode)
+        stepped.append(own)
+    assert totals is not None
+    return Passed(
+        totals=totals,
+        out_of_range=jnp.concatenate([own.checks.out_of_range for own in stepped]).any(),
+        trails=[trail and Trail(own.carried, trail.now) for own, trail in zip(stepped, trails, strict=True)],
+        held=[own.held for own in stepped],
+    )
+
+
 def _first_q(network: Network, placed: Placed) -> StackedQ:
     """What a stack's first E-step starts from."""
     posterior = _kernels(network).begin(placed.stack, None, None, placed.params, placed.tables).by_chunk
@@ -98,14 +141,22 @@ class _PartState:
     Attributes:
         level: The level of windows at which the seams agreed.
         carried: What the next E-step starts from, if Q is iterative.
+        earlier: What the last one started from.
         held: All of Q, if the M-step goes back to the data.
         on_logarithms: How many more passes a stack stays on logarithms.
     """
 
     level: int = 0
     carried: Mapping[int, StackedQ] = field(default_factory=dict)
+    earlier: Mapping[int, StackedQ] = field(default_factory=dict)
     held: Mapping[int, Posterior | None] = field(default_factory=dict)
     on_logarithms: Mapping[int, int] = field(default_factory=dict)
+
+    def trail(self, i: int, q: StackedQ) -> Trail:
+        """Stack i's, which now carries `q`. Going over to residual form changes Q's tensors, and so cuts the trail."""
+        earlier = self.earlier.get(i, q).posterior
+        is_alike = jax.tree.structure(earlier) == jax.tree.structure(q.posterior)
+        return Trail(q.posterior, earlier if is_alike else q.posterior)
 
 
 class _NewQ(NamedTuple):
@@ -115,7 +166,7 @@ class _NewQ(NamedTuple):
     held: Posterior | None
 
 
-def _zeros(network: Network, tables: Tables) -> Totals:
+def zero_totals(network: Network, tables: Tables) -> Totals:
     """Each statistic has the shape of its term's table."""
     table_of = dict(zip(network.terms, tables.logs, strict=True))
     return Totals([table_of[term].map(lambda x: np.zeros(x.shape, x.dtype)) for term in network.counted], np.zeros(()))
@@ -126,7 +177,8 @@ class _EStepJob(Job[_NewQ]):
     """One pass over one part of the corpus."""
 
     before: _PartState
-    sweeps: int
+    momentum: Array
+    sweeps: Array | None
     residual: bool
 
     def passes_on_logarithms(self, level: int, i: int) -> int:
@@ -141,10 +193,9 @@ class _EStepJob(Job[_NewQ]):
         q = None
         if network.iterative:
             q = self.before.carried.get(placed.i) or _first_q(network, placed)
-        posterior = None if q is None else q.posterior
-        repeats = self.sweeps if self.sweeps > 1 else None
+        trail = None if q is None else self.before.trail(placed.i, q)
         totals, stepped = _kernels(network).step(
-            placed.stack, posterior, totals, placed.params, placed.tables, repeats, mode=form.mode
+            placed.stack, trail, totals, placed.params, placed.tables, self.momentum, self.sweeps, mode=form.mode
         )
         if q is not None:
             q = q._replace(posterior=stepped.carried)
@@ -157,38 +208,45 @@ class Expectation:
     Attributes:
         residual: Whether Gaussian densities are in residual form. That changes Q's tensors and the M-step, so it holds
             for all samples in all processes, and for all later passes.
+        repeated_sweeps: The number of sweeps in each pass; None for one.
     """
 
     def __init__(self, corpus: Corpus, sweeps: int = 1, residual: bool = False) -> None:
         self.corpus = corpus
         self.network = corpus.network
-        self.sweeps = sweeps if self.network.iterative else 1
+        self.repeated_sweeps = np.array(sweeps, np.int64) if self.network.iterative and sweeps > 1 else None
         self.residual = residual
         self._states: dict[int, _PartState] = {}
 
-    def run(self, params: Parameters, tables: Tables) -> Totals:
-        """An E-step: the totals over the samples of all processes."""
+    def run(self, params: Parameters, tables: Tables, momentum: Array | float = 0, tentative: bool = False) -> Totals:
+        """An E-step: the totals over the samples of all processes.
+
+        Args:
+            momentum: With which a factorised Q is extrapolated before it is swept.
+            tentative: If squares cancel, the energy is NaN, and they are not given up for residuals.
+        """
         while True:
-            totals, states = self._run_parts(params, tables)
+            totals, states = self._run_parts(params, tables, np.asarray(momentum, np.float64))
             form = Form(residual=self.residual)
             needed = fall_back(form, cancelled=bool(np.isnan(totals.energy)))
-            if needed == form:
+            if needed == form or tentative:
                 self._states = states
                 return totals
             self.residual = needed.residual
-            self._states = {part: _PartState(old.level, old.carried) for part, old in self._states.items()}
+            self._states = {part: replace(old, held={}, on_logarithms={}) for part, old in self._states.items()}
 
-    def _run_parts(self, params: Parameters, tables: Tables) -> tuple[Totals, dict[int, _PartState]]:
+    def _run_parts(self, params: Parameters, tables: Tables, momentum: Array) -> tuple[Totals, dict[int, _PartState]]:
         totals, states = None, {}
         for part, stacks in enumerate(self.corpus.parts()):
-            own, states[part] = self._run_part(stacks, self._states.get(part, _PartState()), params, tables)
+            own, states[part] = self._run_part(stacks, self._states.get(part, _PartState()), params, tables, momentum)
             totals = _added(totals, own)
         return self.corpus.team.sum(totals), states
 
     def _run_part(
-        self, stacks: Stacks, before: _PartState, params: Parameters, tables: Tables
+        self, stacks: Stacks, before: _PartState, params: Parameters, tables: Tables, momentum: Array
     ) -> tuple[Totals | None, _PartState]:
-        job = _EStepJob(params, tables, before, self.sweeps, self.residual, zeros=_zeros(self.network, tables))
+        zeros = zero_totals(self.network, tables)
+        job = _EStepJob(params, tables, before, momentum, self.repeated_sweeps, self.residual, zeros=zeros)
         (outcome,) = execute(stacks, [job], before.level)
         on_logarithms = {
             i: (job.passes_on_logarithms(outcome.level, i) or _PASSES_ON_LOGARITHMS) - 1
@@ -197,7 +255,7 @@ class Expectation:
         }
         onward = {i: new.carried for i, new in outcome.results.items() if new.carried is not None}
         held = {i: new.held for i, new in outcome.results.items()}
-        return outcome.totals, _PartState(outcome.level, onward, held, on_logarithms)
+        return outcome.totals, _PartState(outcome.level, onward, before.carried, held, on_logarithms)
 
     def run_seeded(self, params: Parameters, tables: Tables, seeds: Iterable[Mapping[str, Tensor]]) -> list[Tensor]:
         """The statistics under `inference.e_step.seeded`. `seeds` has an entry for each stack of each part."""
@@ -229,15 +287,33 @@ class Expectation:
             for stacks in self.corpus.parts()
         ]
 
-    def carried(self) -> Carried:
-        """What the next pass starts from."""
-        parts = [self._states[part].carried for part in sorted(self._states)]
-        return [[stacks[i] for i in sorted(stacks)] for stacks in parts if stacks]
+    def carried(self) -> tuple[Carried, Carried]:
+        """What the next pass starts from, and what the last one did."""
+        states = [state for _, state in sorted(self._states.items()) if state.carried]
+        by_stack = [[(q, state.trail(i, q)) for i, q in sorted(state.carried.items())] for state in states]
+        now = [[q for q, _ in stacks] for stacks in by_stack]
+        return now, [[q._replace(posterior=trail.before) for q, trail in stacks] for stacks in by_stack]
 
-    def restore(self, carried: Carried) -> None:
-        """Let the next pass start from this."""
-        for part, stacks in enumerate(carried):
-            self._states[part] = _PartState(carried=dict(enumerate(stacks)))
+    def restore(self, carried: Carried, earlier: Carried = ()) -> None:
+        """Undo `carried`."""
+        for part, (now, before) in enumerate(zip(carried, earlier or carried, strict=True)):
+            state = self._states.get(part, _PartState())
+            self._states[part] = replace(state, carried=dict(enumerate(now)), earlier=dict(enumerate(before)))
+
+    def trails(self, stacks: Stacks, params: Parameters, tables: Tables) -> list[Trail | None]:
+        """For `inline_pass`, on a corpus that is just these stacks. The parameters serve only a first pass."""
+        if not self.network.iterative:
+            return [None] * len(stacks.slots)
+        if not self._states:
+            self.restore(self.begin(params, tables))
+        return [self._states[0].trail(i, q) for i, q in sorted(self._states[0].carried.items())]
+
+    def set_trails(self, trails: Sequence[Trail | None]) -> None:
+        """Take over from `inline_pass`."""
+        if self.network.iterative:
+            by_stack = [(self._states[0].carried[i], trail) for i, trail in enumerate(trails) if trail is not None]
+            now = [q._replace(posterior=trail.now) for q, trail in by_stack]
+            self.restore([now], [[q._replace(posterior=trail.before) for q, trail in by_stack]])
 
 
 def _added(total: PyTree, more: PyTree) -> PyTree:

@@ -111,6 +111,22 @@ class Support:
         result = transform(transform.inv(value) + step)
         return result if mask is None else jnp.where(mask, result, 0)
 
+    def coordinate_shape(self, shape: Shape) -> Shape:
+        """The shape of a value's `coordinates`."""
+        return self.step_shape(shape)
+
+    def coordinates(self, value: Array) -> Array:
+        """Finite, unconstrained numbers in which it is safe to extrapolate the value along a straight line."""
+        unconstrained = biject_to(self.constraint).inv(value)
+        return jnp.where(jnp.isfinite(unconstrained), unconstrained, 0)
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        """Undo `coordinates`. Where `like` lies on the edge, or is masked, so does the result."""
+        transform = biject_to(self.constraint)
+        if self.constraint.event_dim:
+            return transform(coordinates)
+        return jnp.where(jnp.isfinite(transform.inv(like)), transform(coordinates), like)
+
     def perturbed(self, value: np.ndarray, fallback: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """A start near `value` that is finite and off the edge. `noise` is standard exponential, and 0 if masked."""
         return value if np.isfinite(value).all() else fallback
@@ -135,6 +151,12 @@ class _Real(Support):
     def step_size(self, scale: Array) -> Array | float:
         return scale
 
+    def coordinates(self, value: Array) -> Array:
+        return value
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        return coordinates
+
     def log_prior(self, value: Array, penalty: Penalty) -> Array | float:
         return -penalty.weight * (((value - penalty.location) / penalty.scale) ** 2).sum()
 
@@ -154,6 +176,12 @@ class _Nonnegative(Support):
 
     def moved(self, value: Array, step: Array, mask: np.ndarray | None) -> Array:
         return value * jnp.exp(step)
+
+    def coordinates(self, value: Array) -> Array:
+        return jnp.log(jnp.where(value > 0, value, 1))
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        return jnp.where(like > 0, jnp.exp(coordinates), 0)
 
     def perturbed(self, value: np.ndarray, fallback: np.ndarray, noise: np.ndarray) -> np.ndarray:
         is_usable = np.isfinite(value) & (value > 0)
@@ -177,6 +205,13 @@ class _UnitInterval(Support):
 
     def conjugate(self, exponent: float) -> Conjugate | None:
         return BETA
+
+    def coordinates(self, value: Array) -> Array:
+        """As for a simplex, but as an angle."""
+        return jnp.arcsin(jnp.sqrt(value))
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        return jnp.where((like > 0) & (like < 1), jnp.sin(coordinates) ** 2, like)
 
     def perturbed(self, value: np.ndarray, fallback: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return (1 - _PROBABILITY_NOISE) * value + _PROBABILITY_NOISE * noise / (1 + noise)
@@ -209,6 +244,13 @@ class _Simplex(Support):
     def moved(self, value: Array, step: Array, mask: np.ndarray | None) -> Array:
         return _normalised(value * jnp.exp(step))
 
+    def coordinates(self, value: Array) -> Array:
+        """Square roots. In logarithms, a small probability that is growing would be carried far too high."""
+        return jnp.sqrt(value)
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        return jnp.where(like > 0, _normalised(jnp.where(like > 0, coordinates**2, 0)), 0)
+
     def perturbed(self, value: np.ndarray, fallback: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return (1 - _PROBABILITY_NOISE) * value + _PROBABILITY_NOISE * noise / noise.sum(-1, keepdims=True)
 
@@ -226,6 +268,18 @@ class _Matrix(Support):
     def neutral(self, shape: Shape, mask: np.ndarray | None) -> Array:
         return np.broadcast_to(np.eye(shape[-1]), shape)
 
+    def coordinate_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def coordinates(self, value: Array) -> Array:
+        """The Cholesky factor, with the logarithm of its diagonal."""
+        diagonal = np.eye(value.shape[-1], dtype=bool)
+        return jnp.where(diagonal, jnp.log(jnp.where(diagonal, value, 1)), value)
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        diagonal = np.eye(like.shape[-1], dtype=bool)
+        return jnp.where(diagonal, jnp.exp(jnp.where(diagonal, coordinates, 0)), jnp.tril(coordinates))
+
     def log_prior(self, value: Array, penalty: Penalty) -> Array | float:
         ratio = few_at_a_time(jnp.linalg.solve, penalty.location, value)
         inverse_ratio = few_at_a_time(jnp.linalg.solve, value, penalty.location)
@@ -238,6 +292,13 @@ class _PositiveDefinite(_Matrix):
 
     def conjugate(self, exponent: float) -> Conjugate | None:
         return None if exponent == -2 else Wishart(exponent)
+
+    def coordinates(self, value: Array) -> Array:
+        return super().coordinates(few_at_a_time(jnp.linalg.cholesky, value))
+
+    def at_coordinates(self, coordinates: Array, like: Array) -> Array:
+        root = super().at_coordinates(coordinates, like)
+        return root @ root.mT
 
 
 class _LowerCholesky(_Matrix):

@@ -1,239 +1,103 @@
-"""The EM loop and its restarts.
+"""EM on one corpus: its starts, its descents, and how far they go.
 
 The objective is the samples' free energy plus the parameters' own, E[log q] - E[log prior]. The E-step lowers it over Q
-and adds up sufficient statistics. The M-step lowers it over the parameters. `Trainer._step` does one of each.
+and adds up sufficient statistics. The M-step lowers it over the parameters.
 """
 
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
-from tqdm import tqdm
 
 from fedecomp.density.network import Tables
 from fedecomp.density.state import Parameters
-from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
-from fedecomp.execution.executor import Totals
+from fedecomp.execution.costs import element_cells
 from fedecomp.execution.kernels import parameter_jit
-from fedecomp.execution.passes import Expectation
-from fedecomp.execution.queries import is_sound, run_query, tabulate
-from fedecomp.inference.infer import Accuracy
+from fedecomp.learning.descent import Descent, Snapshot
 from fedecomp.learning.initialise.scales import Moments, Scaling, from_data, neutral_scaling, usable_moments
 from fedecomp.learning.initialise.starts import find_start
 from fedecomp.learning.m_step.priors import Smoothing
-from fedecomp.learning.m_step.step import Maximised
-from fedecomp.learning.m_step.update import Uncertainty
 from fedecomp.learning.maximiser import maximiser_for
 from fedecomp.learning.options import Options
-from fedecomp.learning.stopping import Rise, StopReason, cancellation, stop_reason
+from fedecomp.learning.run import Run
+from fedecomp.learning.stopping import Limits
 from fedecomp.learning.validity import check_arguments
 from fedecomp.plan import Plan
-from fedecomp.tensors import Tensor
 
-# Passes that let the blocks of a factorised Q agree before the first M-step trusts them.
-_WARM_UP = 5
 # A regressor this many deviations from zero makes a regression lose digits.
 _FAR = 100
-_QUIET_SECONDS = 3
+# In cells, which take a few nanoseconds each: what any pass costs, and what each cell of a parameter's table adds.
+_PASS_COST = 2**14
+_TABLE_COST = 8
 
-
-@dataclass(frozen=True)
-class Run:
-    """The result of EM from one start.
-
-    Attributes:
-        history: The objective after each step.
-        statistics: The sufficient statistics under these parameters, from which `partial_fit` goes on.
-        extent: The weighted numbers of samples and elements that they stand for.
-        missing: The pattern of missing data that they were taken under.
-        fixed, smoothing: The options that it was fitted with, which `partial_fit` keeps.
-    """
-
-    params: Parameters
-    posteriors: dict[str, Uncertainty] = field(default_factory=dict)
-    history: tuple[float, ...] = ()
-    stop_reason: StopReason = "unfinished"
-    statistics: Sequence[Tensor] = ()
-    extent: tuple[float, float] = (0.0, 0.0)
-    missing: Mapping[str, int] = field(default_factory=dict)
-    fixed: tuple[str, ...] = ()
-    smoothing: float = Options.smoothing
-
-    def on_host(self) -> Run:
-        params, posteriors = jax.device_get((self.params, self.posteriors))
-        return replace(self, params=params, posteriors=posteriors)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """All that a fit needs in order to go on as if it had not stopped.
-
-    Attributes:
-        start: The number of the start that `run` belongs to; `best` is the best of those before it.
-        beliefs: What each sample's Q carried into the E-step that gave `run` its last objective.
-        earlier: The history of each start before this one.
-        residual: Whether the E-steps before that one had gone over to residual form, whose Q has further tensors.
-    """
-
-    seed: int
-    start: int = 0
-    run: Run | None = None
-    best: Run | None = None
-    beliefs: Carried = ()
-    earlier: tuple[tuple[float, ...], ...] = ()
-    residual: bool = False
-
-
-Report = Callable[[Progress], None]
+# Without `max_iter`: the most steps, and the number of plain ones that `tol=0` takes.
+_MOST_STEPS = 2000
+_PLAIN_STEPS = 100
+# A fit seeks convergence for as long as these cells last, and for at least this many steps.
+_BUDGET = 2**30
+_LEAST_PATIENCE = 10
+# After that, a step's gain is negligible under `tol` times these for each parameter, or else for each element. Chance
+# alone gives a fit half a nat for each parameter, so such gains do not show in new data.
+_FOR_EACH_PARAMETER = 0.2
+_FOR_EACH_ELEMENT = 1e-3
 
 
 class Trainer:
-    """EM on one corpus."""
+    """`groups` is the number of fits that the call makes. They share one budget."""
 
-    def __init__(self, corpus: Corpus, scaling: Scaling, options: Options) -> None:
-        self.corpus, self.scaling, self.options = corpus, scaling, options
+    def __init__(self, corpus: Corpus, scaling: Scaling, options: Options, groups: int = 1) -> None:
+        self.corpus, self.scaling, self.options, self.groups = corpus, scaling, options, groups
         self.network, self.plan = corpus.network, corpus.network.plan
         self.maximiser = maximiser_for(self.network, frozenset(options.fixed), _has_far_regressor(self.plan, scaling))
         self.smoothing = Smoothing.of(options.smoothing, corpus.extent)
 
-    def fit(self, given: Mapping[str, np.ndarray], progress: Progress, report: Report | None = None) -> Run:
-        """The best of `n_init` runs from the user's starts, `given`. After each step, `report` gets the progress."""
-        is_random = any(name not in given for name in self.maximiser.m_step.free)
-        starts = self.options.n_init if is_random else 1
-        while True:
-            run = self._run(given, progress, report)
-            best = progress.best
-            if best is None or run.history[-1:] < best.history[-1:]:
-                best = run
-            if progress.start + 1 >= starts:
-                return best.on_host()
-            progress = Progress(progress.seed, progress.start + 1, best=best, earlier=(*progress.earlier, run.history))
-
-    def _run(self, given: Mapping[str, np.ndarray], progress: Progress, report: Report | None) -> Run:
-        """EM from one start, or from where it was left."""
-        expectation = Expectation(self.corpus, self.options.sweeps, progress.residual)
-        run = self._begin(given, progress, expectation)
-        with self._progress_bar(len(run.history)) as bar:
-            while run.stop_reason == "unfinished":
-                # To go on from a report, the step's E-step is repeated. That needs the Q which it started from.
-                beliefs = expectation.carried() if report else ()
-                residual, steps = expectation.residual, len(run.history)
-                run = self._step(run, expectation)
-                bar.set_postfix_str(f"F={run.history[-1]:.6g}", refresh=False)
-                bar.update()
-                if report is not None:
-                    if len(run.history) > steps:
-                        progress = replace(progress, beliefs=beliefs, residual=residual)
-                    report(replace(progress, run=run))
-        return run
-
-    def _step(self, run: Run, expectation: Expectation) -> Run:
-        """An M-step and then an E-step, so that `history[-1]` belongs to the parameters returned."""
-        iteration = len(run.history) + 1
-        found = self.maximise(run.params, run.statistics, expectation, iteration, self.smoothing, expectation.residual)
-        totals = self.expect(expectation, found.params, found.tables, iteration)
-        objective = float(totals.energy) + float(found.energy)
-
-        # A step that raises the objective is undone and ends the run, unless that is rounding and `tol` is 0.
-        if run.history and objective > run.history[-1]:
-            error = 0.0 if expectation.residual else cancellation(self.network, found.tables, totals.statistics)
-            size = max(abs(run.history[-1]), *self.corpus.extent)
-            rise = Rise(objective - run.history[-1], size, self.network.dtype, error)
-            if not rise.is_rounding:
-                warnings.warn(rise.describe(self.plan.graph.name, len(run.history)), RuntimeWarning, stacklevel=8)
-                return replace(run, stop_reason="objective rose")
-            if self.options.tol > 0:
-                return replace(run, stop_reason="converged")
-
-        history = (*run.history, objective)
-        return replace(
-            run,
-            params=found.params,
-            posteriors=found.posteriors,
-            statistics=totals.statistics,
-            history=history,
-            stop_reason=self.stop_reason(history),
-        )
-
-    def _begin(self, given: Mapping[str, np.ndarray], progress: Progress, expectation: Expectation) -> Run:
-        """A new start or the unfinished run, with the statistics of an E-step under its parameters."""
-        if progress.run is None:
-            params, tables = self.start(given, np.random.default_rng([progress.seed, progress.start]))
-            run = Run(params)
-        else:
-            run = progress.run
-            tables = tabulate(self.network, run.params)
-            expectation.restore(progress.beliefs)
-        is_coupled = self.network.iterative and sum(map(self.plan.has_entropy, self.network.hidden)) > 1
-        passes = _WARM_UP if is_coupled and not run.history else 1
-        for _ in range(passes):
-            totals = self.expect(expectation, run.params, tables, len(run.history))
-        run = replace(run, stop_reason=self.stop_reason(run.history), statistics=totals.statistics)
-        return self.with_settings(run, self.corpus.extent)
+    def on(self, corpus: Corpus) -> Trainer:
+        """The same for other samples."""
+        return Trainer(corpus, self.scaling, self.options, self.groups)
 
     def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> tuple[Parameters, Tables]:
         params, tables = find_start(self.maximiser, self.corpus, self.scaling, given, self.smoothing, rng)
         check_arguments(self.plan, params)
         return params, tables
 
-    def expect(self, expectation: Expectation, params: Parameters, tables: Tables, iteration: int) -> Totals:
-        """An E-step. It raises if the free energy is not finite."""
-        totals = expectation.run(params, tables)
-        if is_sound(totals.energy):
-            return totals
-        during = f", at iteration {iteration}"
-        # A query raises an error that names the sample and the factor, if it can find them.
-        with self.corpus.team.sharing_errors():
-            for part in self.corpus.parts():
-                run_query(part, [(params, tables)], Accuracy(), None, lambda *_: None, during)
-        raise NumericalError(f"The free energy is not finite{during}. Use a smoothing above 0, or another start.")
+    def descent(self, params: Parameters, beliefs: Carried = ()) -> Descent:
+        """EM from these parameters. A factorised Q starts from the `beliefs`, or else afresh."""
+        return self.resumed(Run(params), Snapshot(beliefs))
 
-    def maximise(
-        self,
-        params: Parameters,
-        statistics: Sequence[Tensor],
-        expectation: Expectation,
-        iteration: int,
-        smoothing: Smoothing,
-        residual: bool = False,
-    ) -> Maximised:
-        """An M-step. It raises if a parameter is not finite.
+    def resumed(self, run: Run, snapshot: Snapshot) -> Descent:
+        _, tables = self.maximiser.start_at(run.params.values, *self.scaling)
+        run = self.with_settings(run, self.corpus.extent)
+        return Descent(self.corpus, self.maximiser, self.smoothing, self.options.sweeps, run, tables, snapshot)
 
-        With `residual`, Gaussian factors are fitted to the last pass's residuals instead of their statistics.
-        """
-        maximiser = self.maximiser.in_residual_form if residual else self.maximiser
-        found = maximiser.step(params, statistics, smoothing, expectation)
-        free = maximiser.m_step.free
-        broken = [name for name, finite in zip(free, np.asarray(found.finite), strict=True) if not finite]
-        if not broken and np.isfinite(found.energy):
-            return found
-        names = broken or free
-        factors = sorted({factor.name for name in names for factor in self.plan.graph.touching[name]})
-        raise NumericalError(
-            f"The parameters {names} of the factors {factors}, or their priors, stopped being finite at iteration "
-            f"{iteration}. The samples do not determine them: use a smoothing above 0, a prior, or fewer states. "
-            "Or a link has no finite gradient at some of the data, as a power or a root has none at 0."
-        )
+    @functools.cached_property
+    def pass_cost(self) -> float:
+        """Roughly the cells that one pass over this process's samples computes, whatever their layout."""
+        corpus, plan = self.corpus, self.plan
+        by_plates = element_cells(self.network, False, False).items()
+        each_sample = sum(cells * (corpus.length if plates else 1) for plates, cells in by_plates)
+        tables = sum(plan.cells(factor) for factor in plan.graph.factors)
+        return _PASS_COST + corpus.count * each_sample + _TABLE_COST * tables
 
-    def objective(self, run: Run, beliefs: Carried) -> float:
-        """The objective of a run's parameters, after an E-step from these beliefs."""
-        expectation = Expectation(self.corpus, self.options.sweeps)
-        expectation.restore(beliefs)
-        totals = expectation.run(run.params, tabulate(self.network, run.params))
-        of_parameters = self.maximiser.finish(run.params, run.posteriors, self.smoothing).energy
-        return float(totals.energy) + float(of_parameters)
-
-    def stop_reason(self, history: Sequence[float] | np.ndarray) -> StopReason:
-        return stop_reason(history, self.options, max(self.corpus.extent))
+    @functools.cached_property
+    def limits(self) -> Limits:
+        """Where the options end a run."""
+        options, extent = self.options, self.corpus.extent
+        if options.max_iter is not None:
+            return Limits.of(options.max_iter, options.tol, extent)
+        if not options.tol:
+            return Limits.of(_PLAIN_STEPS, 0, extent)
+        cost = self.groups * self.corpus.team.sum(np.array(self.pass_cost, np.float64))
+        parameters = sum(self.plan.graph[name].size for name in self.maximiser.m_step.free)
+        negligible = options.tol * max(_FOR_EACH_PARAMETER * parameters, _FOR_EACH_ELEMENT * max(extent))
+        return Limits.of(_MOST_STEPS, options.tol, extent, max(_BUDGET / cost, _LEAST_PATIENCE), negligible)
 
     def with_settings(self, run: Run, extent: tuple[float, float]) -> Run:
         """The run with what `partial_fit` needs to know about its statistics and options."""
@@ -243,18 +107,6 @@ class Trainer:
             missing=self.network.missing,
             fixed=tuple(self.options.fixed),
             smoothing=float(self.options.smoothing),
-        )
-
-    def _progress_bar(self, done: int) -> tqdm:
-        """Unless the user asked for it, it appears only on a terminal, and only once the fit has taken a while."""
-        wanted = self.options.progress
-        return tqdm(
-            desc=self.plan.graph.name,
-            total=self.options.max_iter,
-            initial=done,
-            leave=False,
-            disable=None if wanted is None else not wanted,
-            delay=0 if wanted else _QUIET_SECONDS,
         )
 
 

@@ -8,23 +8,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from fedecomp.density.network import Network
-from fedecomp.density.state import Batch, Parameters, Posterior
+from fedecomp.density.state import Parameters
+from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.executor import in_residual_form
-from fedecomp.execution.kernels import Kernel, inline_jit, parameter_jit
+from fedecomp.execution.kernels import Kernel, parameter_jit
 from fedecomp.execution.passes import Expectation
+from fedecomp.learning.acceleration import acceleration_for
 from fedecomp.learning.m_step.gradient import GradientUpdate
-from fedecomp.learning.m_step.objective import SeparableObjective, log_joint_of_chunk, nonseparable
+from fedecomp.learning.m_step.objective import SeparableObjective, nonseparable
 from fedecomp.learning.m_step.priors import Smoothing
+from fedecomp.learning.m_step.revisiting import DataObjective, on_chunk
 from fedecomp.learning.m_step.step import Maximised, MStep
-from fedecomp.learning.m_step.update import Result, State, Uncertainty
+from fedecomp.learning.m_step.update import Memory, Result, State, Update, Updated
 from fedecomp.tensors import Array, Tensor
 
 
@@ -33,6 +36,7 @@ class Maximiser:
 
     Attributes:
         start_at, finish: `MStep`'s methods of these names, compiled.
+        may_retry: Whether `with_differences` may succeed where this gives parameters that are not finite.
     """
 
     def __init__(
@@ -46,15 +50,16 @@ class Maximiser:
         self.network, self.fixed = network, fixed
         jit = functools.partial(parameter_jit, network.plan)
         self.m_step = m_step = MStep(network, fixed, far=far, by_differences=by_differences, expanded=expanded, jit=jit)
+        self.acceleration = acceleration_for(m_step)
         self.start_at = jit(m_step.start_at)
-        self.finish = inline_jit(m_step.finish)
-        self._whole = jit(m_step.__call__)
+        self.finish = jit(m_step.finish)
+        self._whole = jit(m_step.update)
         self._separable_updates = {
             update: jit(functools.partial(m_step.apply, update))
             for update in m_step.updates
             if not nonseparable(network, update.names)
         }
-        self._may_retry = not by_differences and any(isinstance(update, GradientUpdate) for update in m_step.updates)
+        self.may_retry = not by_differences and any(isinstance(update, GradientUpdate) for update in m_step.updates)
         self._pieces: dict[Hashable, Any] = {}
 
     @functools.cached_property
@@ -67,31 +72,51 @@ class Maximiser:
         """The same rules, for where a gradient is not a number."""
         return Maximiser(self.network, self.fixed, self.m_step.far, by_differences=True, expanded=self.m_step.expanded)
 
-    def step(
-        self, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, expectation: Expectation
-    ) -> Maximised:
+    def update(
+        self,
+        params: Parameters,
+        statistics: Sequence[Tensor],
+        smoothing: Smoothing,
+        expectation: Expectation,
+        memory: Memory,
+    ) -> Updated:
         """One M-step. `expectation` holds the data, and Q as its last pass left it."""
         if self.m_step.is_separable:
-            found = self._whole(params, statistics, smoothing)
-        else:
-            found = self._step_with_data(params, statistics, smoothing, expectation)
-        if self._may_retry and not np.asarray(found.finite).all():
+            return self._whole(params, statistics, smoothing, memory)
+
+        def apply(update: Update, so_far: Parameters, memory: Memory) -> Updated:
+            if update in self._separable_updates:
+                return self._separable_updates[update](statistics, smoothing, so_far, memory)
+            objective = self.objective(update.names, params, statistics, smoothing, expectation)
+            return update.advance(objective, so_far, memory)
+
+        return self.m_step.in_turn(apply, params, memory)
+
+    def step(
+        self, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, expectation: Expectation
+    ) -> Updated:
+        """An M-step on its own, with no memory of others."""
+        found = self.update(params, statistics, smoothing, expectation, self.m_step.first_memory())
+        if self.may_retry and not all(np.isfinite(np.asarray(value)).all() for value in found.params.values.values()):
             return self.with_differences.step(params, statistics, smoothing, expectation)
         return found
 
-    def _step_with_data(
-        self, before: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, expectation: Expectation
-    ) -> Maximised:
-        params = before
-        posteriors: dict[str, Uncertainty] = {}
-        for update in self.m_step.updates:
-            if update in self._separable_updates:
-                params, found = self._separable_updates[update](params, statistics, smoothing)
-            else:
-                separable = SeparableObjective(self.network, update.names, statistics, smoothing)
-                params, found = update(_DataObjective(self, separable, before, expectation), params)
-            posteriors |= found
-        return self.finish(params, posteriors, smoothing)
+    def objective(
+        self,
+        names: tuple[str, ...],
+        before: Parameters,
+        statistics: Sequence[Tensor],
+        smoothing: Smoothing,
+        expectation: Expectation,
+    ) -> DataObjective:
+        """L as a function of these parameters, for Python to measure. Q was inferred under `before`."""
+        separable = SeparableObjective(self.network, names, statistics, smoothing)
+        needs_data = bool(nonseparable(self.network, names))
+        return DataObjective(self.m_step, separable, before if needs_data else None, _Pieces(self, expectation))
+
+    def compute(self, function: Callable[..., Result], *arguments: object) -> Result:
+        """`function(*arguments)`, compiled."""
+        return self.piece(parameter_jit, self.network.plan, function)(*arguments)
 
     def piece(self, build: Callable[..., Result], *arguments: Hashable) -> Result:
         """`build(*arguments)`, which compiles a piece of an update. It is kept as long as this maximiser is."""
@@ -106,55 +131,53 @@ def maximiser_for(network: Network, fixed: frozenset[str], far: bool) -> Maximis
     return Maximiser(network, fixed, far)
 
 
-@dataclass(frozen=True)
-class _DataObjective:
-    """The `Objective` of an update that runs in Python: the `separable` part, plus a sum over the chunks of data.
+def check_finite(maximiser: Maximiser, found: Maximised, iteration: int) -> None:
+    """Raise if a parameter, or its prior, is not finite."""
+    free, graph = maximiser.m_step.free, maximiser.network.graph
+    broken = [name for name, finite in zip(free, np.asarray(found.finite), strict=True) if not finite]
+    if not broken and np.isfinite(np.asarray(found.energy)):
+        return
+    names = broken or free
+    factors = sorted({factor.name for name in names for factor in graph.touching[name]})
+    raise NumericalError(
+        f"The parameters {names} of the factors {factors}, or their priors, stopped being finite at iteration "
+        f"{iteration}. The samples do not determine them: use a smoothing above 0, a prior, or fewer states. "
+        "Or a link has no finite gradient at some of the data, as a power or a root has none at 0."
+    )
 
-    Attributes:
-        before: The parameters that Q was inferred under.
-        expectation: The data and Q. With None, only the separable part is measured.
-    """
+
+@dataclass(frozen=True)
+class _Pieces:
+    """The `Means` of an update that runs in Python."""
 
     maximiser: Maximiser
-    separable: SeparableObjective
-    before: Parameters
-    expectation: Expectation | None
+    expectation: Expectation
 
-    def measure(self, probe: Callable[..., Result], *arguments: object) -> Result:
-        network, names, statistics, smoothing = self.separable
-        on_statistics = self.maximiser.piece(_on_statistics, network, names, probe)
-        separable_part = on_statistics(statistics, smoothing, *arguments)
-        if self.expectation is None:
-            return separable_part
-        on_chunks = self.maximiser.piece(_on_chunks, network, names, probe)
-        data_part = self.expectation.revisit(on_chunks, self.before, *arguments)
-        return jax.tree.map(lambda a, b: np.asarray(a) + b, separable_part, data_part)
+    def on_statistics(self, separable: SeparableObjective, probe: Callable[..., Result], *arguments: object) -> Result:
+        network, names, statistics, smoothing = separable
+        return self.maximiser.piece(_on_statistics, network, names, probe)(statistics, smoothing, *arguments)
+
+    def with_data(
+        self, total: Result, separable: SeparableObjective, probe: Callable[..., Result], *arguments: object
+    ) -> Result:
+        kernel = self.maximiser.piece(_on_chunks, separable.network, separable.names, probe)
+        return jax.tree.map(lambda a, b: np.asarray(a) + b, total, self.expectation.revisit(kernel, *arguments))
 
     def compute(self, function: Callable[..., Result], *arguments: object) -> Result:
-        return self.maximiser.piece(inline_jit, function)(*arguments)
+        return self.maximiser.compute(function, *arguments)
 
     def loop(self, proceed: Callable[[State], Array], body: Callable[[State], State], state: State) -> State:
         while proceed(jax.device_get(state)):
             state = body(state)
         return state
 
-    def for_hessian(self) -> _DataObjective:
-        m_step = self.maximiser.m_step
-        if m_step.expanded is None or not m_step.has_hessian_of_counts(self.separable.names):
-            return self
-        return replace(self, separable=self.separable._replace(network=m_step.expanded), expectation=None)
-
 
 def _on_statistics(network: Network, names: tuple[str, ...], probe: Callable[..., Result]) -> Callable[..., Result]:
     def measure(statistics: Sequence[Tensor], smoothing: Smoothing, *arguments: object) -> Result:
         return SeparableObjective(network, names, statistics, smoothing).measure(probe, *arguments)
 
-    return inline_jit(measure)
+    return parameter_jit(network.plan, measure)
 
 
 def _on_chunks(network: Network, names: tuple[str, ...], probe: Callable[..., Result]) -> Kernel:
-    def measure(chunk: Batch, posterior: Posterior, before: Parameters, *arguments: object) -> tuple[Result, None]:
-        log_joint = functools.partial(log_joint_of_chunk, network, names, chunk, posterior, before)
-        return probe(log_joint, *arguments), None
-
-    return Kernel(measure)
+    return Kernel(on_chunk(network, names, probe))

@@ -31,9 +31,9 @@ STEPWISE_SWEEPS = 20
 class Options:
     """The checked options of one call. `Model.fit` describes each."""
 
-    max_iter: int = 100
-    tol: float = 1e-4
-    n_init: int = 1
+    max_iter: int | None = None
+    tol: float = 1e-3
+    n_init: int | None = None
     random_state: Seed = None
     init: ParameterValues | Sequence[ParameterValues] | None = None
     fixed: Sequence[str] = ()
@@ -59,6 +59,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, least in (("max_iter", 0), ("n_init", 1), ("sweeps", 1), ("infer_sweeps", 1)):
             value = getattr(self, name)
+            if value is None and name in ("max_iter", "n_init"):
+                continue
             if not isinstance(value, Integral) or int(value) < least:
                 raise ValueError(f"{name} must be a whole number from {least}; got {value!r}.")
         for name in ("tol", "smoothing", "infer_tol", "checkpoint_every"):

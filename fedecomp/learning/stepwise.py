@@ -16,17 +16,20 @@ import numpy as np
 
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.passes import Expectation
-from fedecomp.execution.queries import tabulate
-from fedecomp.learning.em import Run, Trainer
+from fedecomp.execution.queries import is_sound, tabulate
+from fedecomp.learning.descent import explain_free_energy
+from fedecomp.learning.em import Trainer
 from fedecomp.learning.m_step.objective import nonseparable
 from fedecomp.learning.m_step.priors import Smoothing
+from fedecomp.learning.maximiser import check_finite
+from fedecomp.learning.run import Run
 from fedecomp.tensors import Tensor
 
 
 def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     """An E-step on the trainer's corpus, which is the batch, and an M-step on the blended statistics."""
-    corpus, network = trainer.corpus, trainer.network
-    if densities := nonseparable(network, trainer.maximiser.m_step.free):
+    corpus, network, maximiser = trainer.corpus, trainer.network, trainer.maximiser
+    if densities := nonseparable(network, maximiser.m_step.free):
         raise DeclarationError(
             f"partial_fit needs sufficient statistics, and the factor {densities[0].factor.name!r} has none, "
             "because its parameters and data do not separate. "
@@ -34,13 +37,17 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
         )
     iteration = len(run.history) + 1
     expectation = Expectation(corpus, trainer.options.sweeps)
-    totals = trainer.expect(expectation, run.params, tabulate(network, run.params), iteration)
+    tables = tabulate(network, run.params)
+    totals = expectation.run(run.params, tables)
+    if not is_sound(totals.energy):
+        explain_free_energy(corpus, run.params, tables, iteration)
 
     blended = _blend(run.statistics, run.extent[0], totals.statistics, corpus.extent[0], decay)
     statistics = jax.tree.map(lambda total: total.astype(network.dtype), blended)
     extent = (run.extent[0] + corpus.extent[0], run.extent[1] + corpus.extent[1])
     smoothing = Smoothing.of(trainer.options.smoothing, extent)
-    found = trainer.maximise(run.params, statistics, expectation, iteration, smoothing)
+    found = maximiser.finish(maximiser.step(run.params, statistics, smoothing, expectation), smoothing)
+    check_finite(maximiser, found, iteration)
 
     history = (*run.history, float(totals.energy))
     run = Run(found.params, found.posteriors, history, "partial_fit", statistics)

@@ -19,7 +19,7 @@ FilePath = str | os.PathLike[str]
 # A JSON object: a file's header, or a part of it.
 Record = dict[str, Any]
 
-VERSION = 3
+VERSION = 4
 _FORMAT = "fedecomp"
 _HEADER = "header.json"
 # The zip's comment, which ends the file, is the SHA-256 of all that comes before it, in hexadecimal digits.

@@ -23,7 +23,9 @@ from fedecomp.execution.carried import Carried, StackedQ, unstacked
 from fedecomp.execution.kernels import parameter_jit
 from fedecomp.families import support_of
 from fedecomp.graph import lagged
-from fedecomp.learning.em import Run, Trainer
+from fedecomp.learning.descent import Snapshot
+from fedecomp.learning.em import Trainer
+from fedecomp.learning.run import Run
 from fedecomp.plan import Plan
 from fedecomp.storage.archive import VERSION, Arrays, FilePath, Record
 from fedecomp.storage.archive import read as read_as_written
@@ -56,9 +58,19 @@ def upgrade_header(header: Record, arrays: Sequence[np.ndarray], source: FilePat
             header = _from_version_1(header, arrays)
         if version < 3:
             header = _from_version_2(header)
+        if version < 4:
+            header = _from_version_3(header)
         return dict(header)
     except LookupError as error:
         raise FormatError(f"{source} is damaged: its header lacks {error}.") from error
+
+
+def _from_version_3(header: Record) -> Record:
+    """Its checkpoints hold the Q that went into their last pass, and nothing of an acceleration."""
+    if "progress" not in header:
+        return header
+    progress = header["progress"]
+    return {**header, "progress": progress | {"earlier_beliefs": progress["beliefs"], "state": []}}
 
 
 def _from_version_2(header: Record) -> Record:
@@ -153,7 +165,7 @@ def verified_beliefs(
         beliefs = _moved(arrays, start, parts) if start else start
         if not corpus.team.any(beliefs is None):
             assert beliefs is not None
-            if abs(trainer.objective(run, beliefs) - run.history[-1]) <= tolerance:
+            if abs(trainer.resumed(run, Snapshot(beliefs)).first_objective() - run.history[-1]) <= tolerance:
                 return beliefs
     return None
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedecomp.density.state import Parameters
 from fedecomp.language import Block, MeanField
-from fedecomp.learning.em import Run
 from fedecomp.learning.m_step.update import Uncertainty
+from fedecomp.learning.run import Run
 from fedecomp.storage.archive import Arrays, Record
 from fedecomp.tensors import Array, Tensor
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from fedecomp.density.network import Network, Tables
 from fedecomp.density.state import Parameters
@@ -16,7 +17,7 @@ from fedecomp.learning.m_step.objective import SeparableObjective, log_prior, no
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.m_step.regression import RegressionUpdate
 from fedecomp.learning.m_step.regression_blocks import Jit, find_blocks, uncompiled
-from fedecomp.learning.m_step.update import Uncertainty, Update, Updated
+from fedecomp.learning.m_step.update import Memory, Uncertainty, Update, Updated
 from fedecomp.plan import Plan, Rule
 from fedecomp.tensors import Array, Tensor
 
@@ -42,7 +43,7 @@ class Maximised(NamedTuple):
 
 
 class MStep:
-    """The updates of all parameters that are not `fixed`. If it `is_separable`, calling it is the M-step.
+    """The updates of all parameters that are not `fixed`.
 
     It holds structure only. Its methods are pure functions of their arguments, and can be traced.
 
@@ -94,22 +95,49 @@ class MStep:
         factors = [density.factor for density in self.network.touching(names)]
         return not any(self.plan.regressors(factor) for factor in factors if factor.gaussian)
 
-    def __call__(self, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing) -> Maximised:
-        """`statistics` has one tensor for each of `network.counted`."""
+    def first_memory(self) -> Memory:
+        """What the first M-step of a run remembers. Every later one has the same keys, shapes and types."""
+        return {}
+
+    def no_posteriors(self, params: Parameters) -> dict[str, Uncertainty]:
+        """Zeros, in the shapes of the posteriors that an M-step gives."""
+        posteriors = {}
+        for name in self.free:
+            if name in params.moments:
+                shapes = [moment.shape for moment in params.moments[name]]
+            elif name in params.deviations:
+                shape = self.plan.graph[name].shape or (1,)
+                shapes = [(*shape, shape[-1])]
+            else:
+                continue
+            posteriors[name] = Uncertainty(np.zeros(()), tuple(map(np.zeros, shapes)))
+        return posteriors
+
+    def update(self, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, memory: Memory) -> Updated:
+        """The M-step, if it `is_separable`. `statistics` has one tensor for each of `network.counted`."""
         if not self.is_separable:
             raise ValueError("This M-step has a nonseparable factor, so the statistics alone do not determine it.")
+        return self.in_turn(lambda update, *state: self.apply(update, statistics, smoothing, *state), params, memory)
+
+    def in_turn(
+        self, apply: Callable[[Update, Parameters, Memory], Updated], params: Parameters, memory: Memory
+    ) -> Updated:
+        """All updates, each from where the last one ended."""
         posteriors: dict[str, Uncertainty] = {}
         for update in self.updates:
-            params, found = self.apply(update, params, statistics, smoothing)
-            posteriors |= found
-        return self.finish(params, posteriors, smoothing)
+            found = apply(update, params, memory)
+            params, posteriors, memory = found.params, posteriors | found.posteriors, {**memory, **found.memory}
+        return Updated(params, posteriors, memory)
 
-    def apply(self, update: Update, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing) -> Updated:
+    def apply(
+        self, update: Update, statistics: Sequence[Tensor], smoothing: Smoothing, params: Parameters, memory: Memory
+    ) -> Updated:
         """One update whose parameters stand in no nonseparable factor."""
-        return update(SeparableObjective(self.network, update.names, statistics, smoothing), params)
+        return update.advance(SeparableObjective(self.network, update.names, statistics, smoothing), params, memory)
 
-    def finish(self, params: Parameters, posteriors: dict[str, Uncertainty], smoothing: Smoothing) -> Maximised:
+    def finish(self, updated: Updated, smoothing: Smoothing) -> Maximised:
         """All that follows from the updated parameters."""
+        params, posteriors, _ = updated
         expected_log_q = sum(posterior.expected_log_q for posterior in posteriors.values())
         energy = expected_log_q - log_prior(self.network, self.free, smoothing, params)
         finite = jnp.array([jnp.isfinite(params.values[name]).all() for name in self.free], bool)

@@ -19,6 +19,8 @@ from fedecomp.tensors import Array
 Result = TypeVar("Result")
 State = TypeVar("State")
 
+# What updates carry from one M-step to the next.
+Memory = Mapping[str, Array]
 # L, or the part of it that the statistics or one chunk of data contribute.
 LogJoint = Callable[[Parameters], jax.Array]
 
@@ -59,10 +61,11 @@ class Uncertainty(NamedTuple):
 
 
 class Updated(NamedTuple):
-    """All parameters after one update, and the posteriors that it found."""
+    """All parameters after one update or several, the posteriors that these found, and what they remember."""
 
     params: Parameters
     posteriors: dict[str, Uncertainty]
+    memory: Memory = {}  # noqa: RUF012  It is never changed.
 
 
 class Update(ABC):
@@ -73,6 +76,10 @@ class Update(ABC):
     @abstractmethod
     def __call__(self, objective: Objective, params: Parameters) -> Updated:
         """Raise L over these parameters, with all others held."""
+
+    def advance(self, objective: Objective, params: Parameters, memory: Memory) -> Updated:
+        """The same in a run of M-steps. A rule that remembers something reads and returns its own entries."""
+        return self(objective, params)
 
 
 def with_values(params: Parameters, values: Mapping[str, Array]) -> Parameters:

@@ -1,0 +1,84 @@
+"""A whole fit: the search for a start, or `n_init` starts in turn, each taken to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tqdm import tqdm
+
+from fedecomp.learning.descent import Descent, Snapshot
+from fedecomp.learning.em import Trainer
+from fedecomp.learning.run import Run
+from fedecomp.learning.search import search
+from fedecomp.learning.stopping import RECENT
+
+_QUIET_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a fit needs in order to go on as if it had not stopped.
+
+    Attributes:
+        start: The number of the start that `run` and `snapshot` belong to; `best` is the best of those before it.
+        earlier: The history of each start before this one.
+    """
+
+    seed: int
+    start: int = 0
+    run: Run | None = None
+    snapshot: Snapshot = Snapshot()  # noqa: RUF009  It is a tuple.
+    best: Run | None = None
+    earlier: tuple[tuple[float, ...], ...] = ()
+
+
+Report = Callable[[Progress], None]
+
+
+def fit(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Progress, report: Report | None = None) -> Run:
+    """The best run from the user's starts, `given`. Every few steps, `report` gets the progress."""
+    is_random = any(name not in given for name in trainer.maximiser.m_step.free)
+    starts = (trainer.options.n_init or 1) if is_random else 1
+    while True:
+        run = _to_the_end(trainer, given, progress, report)
+        best = progress.best
+        if best is None or run.history[-1:] < best.history[-1:]:
+            best = run
+        if progress.start + 1 >= starts:
+            return best.on_host()
+        progress = Progress(progress.seed, progress.start + 1, best=best, earlier=(*progress.earlier, run.history))
+
+
+def _begin(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Progress) -> Descent:
+    options = trainer.options
+    if progress.run is not None:
+        return trainer.resumed(progress.run, progress.snapshot)
+    if options.n_init is None and options.tol > 0 and options.max_iter != 0:
+        return search(trainer, given, progress.seed)
+    params, _ = trainer.start(given, np.random.default_rng([progress.seed, progress.start]))
+    return trainer.descent(params)
+
+
+def _to_the_end(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Progress, report: Report | None) -> Run:
+    """Unless the user asked for it, a bar appears only on a terminal, once the fit has taken a while."""
+    options = trainer.options
+    with tqdm(
+        desc=trainer.plan.graph.name,
+        total=options.max_iter,
+        leave=False,
+        disable=None if options.progress is None else not options.progress,
+        delay=0 if options.progress else _QUIET_SECONDS,
+    ) as bar:
+        descent = _begin(trainer, given, progress)
+
+        def tell() -> None:
+            bar.set_postfix_str(f"F={descent.objective:.6g}", refresh=False)
+            bar.update(len(descent.history) - bar.n)
+            if report is not None:
+                report(replace(progress, run=descent.run, snapshot=descent.snapshot))
+
+        reports_each_step = report is not None and not options.checkpoint_every
+        descent.advance_to(trainer.limits, tell, 1 if reports_each_step else RECENT)
+    return descent.run
