@@ -24,7 +24,8 @@ from fedecomp.execution.processes import Team
 from fedecomp.graph import Graph
 from fedecomp.language import Declaration
 from fedecomp.learning import restarts
-from fedecomp.learning.em import Trainer, data_scales
+from fedecomp.learning.em import Trainer
+from fedecomp.learning.initialise.measuring import data_scales
 from fedecomp.learning.initialise.scales import Scaling
 from fedecomp.learning.options import Options, ParameterValues, generator
 from fedecomp.learning.restarts import Progress
@@ -105,8 +106,8 @@ def _run(
     inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
     if len(inits) != count:
         raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
-    starts = [_given_starts(schema.plan.graph, init, options.fixed) for init in inits]
-    scales = data_scales(schema.plan, summary.moments)
+    scales, bounds = data_scales(schema.plan, summary.profiles)
+    starts = [bounds | _given_starts(schema.plan.graph, init, options.fixed) for init in inits]
     seeds = generator(options.random_state).integers(2**63, size=count).tolist()
 
     def state_of(run: Run) -> FitState:
@@ -161,5 +162,5 @@ def fit_batch(state: FitState, X: Any, options: Options, decay: float) -> FitSta
             missing = {name: max(each.get(name, 0) for each in (run.missing, *patterns)) for name in data.missing}
             network = network_for(schema.plan, missing, state.dtype)
             corpus = Corpus.in_memory([lay_out(network, data, weights)], team)
-            trainer = Trainer(corpus, Scaling(run.params.locations, run.params.scales), options)
+            trainer = Trainer(corpus, Scaling(run.params.locations, run.params.scales, run.params.floors), options)
             return replace(state, run=stepwise(trainer, run, decay))

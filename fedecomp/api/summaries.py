@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,17 +10,28 @@ import numpy as np
 
 from fedecomp.api.schema import Schema
 from fedecomp.data import Dataset
+from fedecomp.data.moments import Fence, Moments, pooled
+from fedecomp.data.profiles import Profile, fence_around, profile
+from fedecomp.data.sketches import Distinct, Sketch
 from fedecomp.execution.processes import Team
 
 
 class Summary(NamedTuple):
-    """Facts about some samples, in types that JSON holds, since processes exchange them.
+    """Facts about all samples.
 
     Attributes:
         missing: The pattern of missing data, as in `Dataset.missing`.
         lengths: The plates that have one length in all the samples.
-        moments: By real input, its weighted count, mean and variance, each in the shape of its own axes.
+        profiles: By real input.
     """
+
+    missing: Mapping[str, int]
+    lengths: Mapping[str, int]
+    profiles: Mapping[str, Profile]
+
+
+class _Part(NamedTuple):
+    """Facts about some samples, in types that JSON holds, since processes exchange them."""
 
     missing: Mapping[str, int]
     lengths: Mapping[str, int]
@@ -27,9 +39,32 @@ class Summary(NamedTuple):
 
 
 def summarise(schema: Schema, batches: Iterable[Dataset], weights: np.ndarray | None, team: Team) -> Summary:
-    """The summary of all batches of all processes. Only data in memory has `weights`."""
-    shares = team.gather(lambda: _merged([_of_batch(schema, data, weights) for data in batches]))
-    return _merged([Summary(*share) for share in shares])
+    """The summary of all batches of all processes. Only data in memory has `weights`.
+
+    It takes one pass over the data, and a second if some values are wild.
+    """
+
+    def read(names: Iterable[str], sketches: Mapping[str, Sketch], fences: Mapping[str, Fence]) -> _Part:
+        def of_batch(data: Dataset) -> _Part:
+            moments = {name: data.moments(name, weights, sketches.get(name), fences.get(name)) for name in names}
+            missing = {name: int(level) for name, level in data.missing.items()}
+            return _Part(missing, common_lengths(data), {name: _as_lists(found) for name, found in moments.items()})
+
+        shares = team.gather(lambda: _merged([of_batch(data) for data in batches]))
+        return _merged([_Part(*share) for share in shares])
+
+    sketches = {spec.name: Sketch.empty(math.prod(spec.shape)) for spec in schema.inputs if spec.kind == "real"}
+    facts = read(sketches, sketches, {})
+    sketches = {name: _of_all_processes(sketch, team) for name, sketch in sketches.items()}
+    distinct = {name: Distinct.of(sketch) for name, sketch in sketches.items()}
+    whole = {name: _as_moments(lists) for name, lists in facts.moments.items()}
+
+    fences = {name: fence for name in whole if (fence := fence_around(whole[name], sketches[name], distinct[name]))}
+    fenced = dict(whole)
+    if fences:
+        fenced |= {name: _as_moments(lists) for name, lists in read(fences, {}, fences).moments.items()}
+    profiles = {name: profile(whole[name], fenced[name], sketches[name], distinct[name]) for name in whole}
+    return Summary(facts.missing, facts.lengths, profiles)
 
 
 def common_lengths(data: Dataset) -> dict[str, int]:
@@ -39,42 +74,32 @@ def common_lengths(data: Dataset) -> dict[str, int]:
     }
 
 
-def _of_batch(schema: Schema, data: Dataset, weights: np.ndarray | None) -> Summary:
-    real = [spec.name for spec in schema.inputs if spec.kind == "real"]
-    return Summary(
-        missing={name: int(level) for name, level in data.missing.items()},
-        lengths=common_lengths(data),
-        moments={name: _as_lists(data.moments(name, weights)) for name in real},
-    )
-
-
-def _merged(parts: Sequence[Summary]) -> Summary:
+def _merged(parts: Sequence[_Part]) -> _Part:
     first = parts[0]
     if len(parts) == 1:
         return first
     common = [
         plate for plate in first.lengths if all(part.lengths.get(plate) == first.lengths[plate] for part in parts)
     ]
-    return Summary(
+    return _Part(
         missing={name: max(part.missing[name] for part in parts) for name in first.missing},
         lengths={plate: first.lengths[plate] for plate in common},
-        moments={name: _pooled([part.moments[name] for part in parts]) for name in first.moments},
+        moments={name: _as_lists(pooled([part.moments[name] for part in parts])) for name in first.moments},
     )
 
 
-def _pooled(moments: Sequence[Sequence[Any]]) -> list[Any]:
-    """The count, mean and variance of the whole, from those of parts with the shares p of the count.
-
-    mean = Σ p meanᵢ, and variance = Σ p (varianceᵢ + (meanᵢ - mean)²).
-    """
-    counts, means, variances = np.moveaxis(np.array(moments, np.float64), 1, 0)
-    shares = counts / np.maximum(counts.sum(0), 1e-300)
-    # Means are measured from the largest part's, so that a constant channel's variance is exactly zero.
-    origin = np.take_along_axis(means, counts.argmax(0)[None], 0)[0]
-    offset = (shares * (means - origin)).sum(0)
-    variance = (shares * (variances + (means - origin - offset) ** 2)).sum(0)
-    return _as_lists([counts.sum(0), origin + offset, variance])
+def _of_all_processes(sketch: Sketch, team: Team) -> Sketch:
+    if team.size == 1:
+        return sketch
+    merged, *others = map(Sketch.from_lists, team.gather(sketch.as_lists))
+    for other in others:
+        merged.merge(other)
+    return merged
 
 
-def _as_lists(arrays: Iterable[np.ndarray]) -> list[Any]:
-    return [np.asarray(array).tolist() for array in arrays]
+def _as_lists(moments: Moments) -> list[Any]:
+    return [np.asarray(array).tolist() for array in moments]
+
+
+def _as_moments(lists: Sequence[Any]) -> Moments:
+    return Moments(*map(np.array, lists))

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from fedecomp.data.bags import Bags
 from fedecomp.data.inputs import PARTLY_MISSING, PaddedArrays
-from fedecomp.data.moments import Moments, moments
+from fedecomp.data.moments import Fence, Moments, moments
+from fedecomp.data.sketches import Sketch
 from fedecomp.data.slabs import Length, Rows, one_if_equal, pick
 from fedecomp.data.validation import check_present
 from fedecomp.data.values import Values
@@ -159,11 +160,17 @@ class Dataset:
         """The share of the cells of a counts input that are not zero."""
         return cast(Bags, self._inputs[name]).density(self._rows)
 
-    def moments(self, name: str, sample_weight: ArrayLike | None = None) -> Moments:
+    def moments(
+        self,
+        name: str,
+        sample_weight: ArrayLike | None = None,
+        sketch: Sketch | None = None,
+        fence: Fence | None = None,
+    ) -> Moments:
         """The weighted moments of a real input. `sample_weight` has one entry for each sample of this data set."""
         values = cast(Values, self._inputs[name])
         if sample_weight is None:
-            return moments(values, self._rows, None)
+            return moments(values, self._rows, None, sketch, fence)
         weights = np.asarray(sample_weight, float)
         used = np.flatnonzero(weights)
-        return moments(values, self._stored_rows(used), weights[used])
+        return moments(values, self._stored_rows(used), weights[used], sketch, fence)

@@ -25,6 +25,8 @@ class Parameters(NamedTuple):
         deviations: For a regression's posterior, a square root of the covariance, along one more axis.
         locations: For every continuous variable, a value on the data's scale. Real variables are centred on it.
         scales: For every continuous variable, the size of a large change; 0 for a positive one of unknown scale.
+        floors: For a real variable and for a parameter that sets a Gaussian's spread, the least variance; of a matrix,
+            its diagonal. A spread with a posterior has its prior's variance instead. Empty if no data was measured.
     """
 
     values: dict[str, Array]
@@ -32,6 +34,7 @@ class Parameters(NamedTuple):
     deviations: dict[str, Array]
     locations: dict[str, Array]
     scales: dict[str, Array]
+    floors: Mapping[str, Array] = {}
 
 
 class Excerpt(NamedTuple):

@@ -89,6 +89,12 @@ def _multinomial(distribution: type, name: str, log_probability: Statistic) -> F
 
 def _gamma(distribution: type, sign: int) -> Family:
     """x ** sign is Gamma(a, b): a log b - lgamma(a) + (sign a - 1) log x - b x ** sign."""
+
+    def typical(mean: Array, variance: Array) -> dict[str, Array]:
+        # At least 1: a mixture's components are narrower than the whole.
+        concentration = (mean**2 / variance).clip(1)
+        return {"concentration": concentration, "rate": concentration * mean**-sign}
+
     return Family(
         distribution,
         {"concentration": 0, "rate": 0},
@@ -98,7 +104,7 @@ def _gamma(distribution: type, sign: int) -> Family:
             (1, {"concentration": function(f"{sign} x - 1", lambda a: sign * a - 1), VALUE: LOG}),
             (-1, {"rate": IDENTITY, VALUE: power(sign)}),
         ],
-        typical=lambda mean, _: {"concentration": jnp.ones_like(mean), "rate": mean**-sign},
+        typical=typical,
     )
 
 

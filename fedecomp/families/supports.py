@@ -7,6 +7,7 @@ specially, subclass `Support`, override what differs and add an instance to `_RO
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -34,6 +35,7 @@ class Penalty(NamedTuple):
         weight: The strength of the pull.
         pseudo_count: What is added to the count of each outcome of a probability.
         power: How steeply the pull on a positive parameter grows with its ratio to `location`.
+        temper: What is applied to the squared distance of a real parameter from `location`.
     """
 
     location: Array
@@ -41,6 +43,7 @@ class Penalty(NamedTuple):
     weight: Array
     pseudo_count: Array
     power: int
+    temper: Callable[[Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +161,7 @@ class _Real(Support):
         return coordinates
 
     def log_prior(self, value: Array, penalty: Penalty) -> Array | float:
-        return -penalty.weight * (((value - penalty.location) / penalty.scale) ** 2).sum()
+        return -penalty.weight * penalty.temper(((value - penalty.location) / penalty.scale) ** 2).sum()
 
 
 class _Nonnegative(Support):
@@ -212,6 +215,9 @@ class _UnitInterval(Support):
 
     def at_coordinates(self, coordinates: Array, like: Array) -> Array:
         return jnp.where((like > 0) & (like < 1), jnp.sin(coordinates) ** 2, like)
+
+    def neutral(self, shape: Shape, mask: np.ndarray | None) -> Array:
+        return np.full(shape, 0.5)
 
     def perturbed(self, value: np.ndarray, fallback: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return (1 - _PROBABILITY_NOISE) * value + _PROBABILITY_NOISE * noise / (1 + noise)

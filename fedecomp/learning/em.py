@@ -7,22 +7,18 @@ and adds up sufficient statistics. The M-step lowers it over the parameters.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
-import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from fedecomp.density.network import Tables
 from fedecomp.density.state import Parameters
-from fedecomp.execution.cache import cached
 from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.costs import element_cells
-from fedecomp.execution.kernels import parameter_jit
 from fedecomp.learning.descent import Descent, Snapshot
-from fedecomp.learning.initialise.scales import Moments, Scaling, from_data, neutral_scaling, usable_moments
+from fedecomp.learning.initialise.scales import Scaling
 from fedecomp.learning.initialise.starts import find_start
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.maximiser import maximiser_for
@@ -108,19 +104,6 @@ class Trainer:
             fixed=tuple(self.options.fixed),
             smoothing=float(self.options.smoothing),
         )
-
-
-def data_scales(plan: Plan, moments: Mapping[str, Sequence[ArrayLike]]) -> Scaling:
-    """Each variable's location and scale, from each real input's count, mean and variance."""
-    if not moments:
-        return jax.device_get(neutral_scaling(plan.graph))
-    usable = {name: usable_moments(np.asarray(mean), np.asarray(var)) for name, (_, mean, var) in moments.items()}
-    return jax.device_get(_compiled_from_data(plan)(usable))
-
-
-@cached
-def _compiled_from_data(plan: Plan) -> Callable[[Mapping[str, Moments]], Scaling]:
-    return parameter_jit(plan, functools.partial(from_data, plan))
 
 
 def _has_far_regressor(plan: Plan, scaling: Scaling) -> bool:

@@ -63,6 +63,7 @@ def encode_run(run: Run, arrays: Arrays) -> Record:
         "params": by_name(params.values),
         "typical": by_name(params.locations),
         "units": by_name(params.scales),
+        "floors": by_name(params.floors),
         "deviations": by_name(params.deviations),
         "moments": {name: in_order(moments) for name, moments in params.moments.items()},
         "posteriors": {
@@ -92,6 +93,7 @@ def decode_run(record: Record, arrays: Arrays) -> Run:
         deviations=by_name("deviations"),
         locations=by_name("typical"),
         scales=by_name("units"),
+        floors=by_name("floors") if "floors" in record else {},
     )
     posteriors = {
         name: Uncertainty(expected_log_q, in_order(positions))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.families.conjugates import Arrays
+from fedecomp.learning.m_step.priors import Smoothing, conjugate_mode
 from fedecomp.learning.m_step.update import LogJoint, Objective, Uncertainty, Update, Updated, with_values
 from fedecomp.plan import Plan
 
@@ -41,7 +42,7 @@ class ConjugateUpdate(Update):
 
     def __call__(self, objective: Objective, params: Parameters) -> Updated:
         gradient = objective.measure(self._gradient, params)
-        return objective.compute(self._solve, params, gradient)
+        return objective.compute(self._solve, params, gradient, objective.smoothing)
 
     def _gradient(self, log_joint: LogJoint, params: Parameters) -> Arrays:
         """dL / dE[T(x)], one array for each statistic."""
@@ -51,7 +52,7 @@ class ConjugateUpdate(Update):
 
         return jax.grad(of_moments)(expected_statistics(self.plan, params, self.name))
 
-    def _solve(self, params: Parameters, gradient: Arrays) -> Updated:
+    def _solve(self, params: Parameters, gradient: Arrays, smoothing: Smoothing) -> Updated:
         name, family = self.name, self.family
         if (is_free := Scope(self.plan, params).free_entries(name)) is not None:
             gradient = tuple(jnp.where(is_free, part, 0) for part in gradient)
@@ -62,7 +63,7 @@ class ConjugateUpdate(Update):
             params = with_values(params, {name: family.mean(natural)})
             return Updated(params, {name: Uncertainty(family.expected_log_q(natural).sum(), natural)})
 
-        mode = family.mode(natural, params.values[name])
+        mode = conjugate_mode(self.plan, params, name, natural, smoothing)
         if self.mask is not None:
             mode = jnp.where(self.mask, mode, 0)
         return Updated(with_values(params, {name: mode}), {})

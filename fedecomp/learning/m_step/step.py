@@ -144,12 +144,16 @@ class MStep:
         return Maximised(params, self.network.tables(params), posteriors, energy, finite)
 
     def start_at(
-        self, values: Mapping[str, Array], locations: dict[str, Array], scales: dict[str, Array]
+        self,
+        values: Mapping[str, Array],
+        locations: dict[str, Array],
+        scales: dict[str, Array],
+        floors: Mapping[str, Array],
     ) -> tuple[Parameters, Tables]:
         """Parameters at these values, in the shapes that an M-step returns, and their tables."""
         regressions = [update for update in self.updates if isinstance(update, RegressionUpdate)]
         widths = {self.plan.rule_of[update.names[0]]: update.width for update in regressions}
-        params = at_points(self.plan, values, locations, scales, widths)
+        params = at_points(self.plan, values, locations, scales, floors, widths)
         return params, self.network.tables(params)
 
 
@@ -158,10 +162,11 @@ def at_points(
     values: Mapping[str, Array],
     locations: dict[str, Array],
     scales: dict[str, Array],
+    floors: Mapping[str, Array],
     widths: Mapping[Rule, int] | None = None,
 ) -> Parameters:
     """Parameters whose posteriors are points at these values. `widths` holds the width of each regression's blocks."""
-    params = Parameters(dict(values), {}, {}, locations, scales)
+    params = Parameters(dict(values), {}, {}, locations, scales, floors)
     moments = {}
     deviations: dict[str, Array] = {}
     for name, rule in plan.rule_of.items():

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import jax
 
 from fedecomp.density.state import Parameters
+from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.tensors import Array
 
 Result = TypeVar("Result")
@@ -31,6 +32,10 @@ class Objective(Protocol):
     The functions given to `measure` and `compute` may be compiled and remembered, so they must be methods of the rule,
     not new closures. Their arguments must be trees of arrays.
     """
+
+    @property
+    def smoothing(self) -> Smoothing:
+        """The strength of the default priors in L."""
 
     def measure(self, probe: Callable[..., Result], *arguments: object) -> Result:
         """`probe(L, *arguments)`.
