@@ -1,6 +1,7 @@
 """Time fedecomp's public API beside other libraries or another source tree, and print Markdown tables.
 
-Each case runs in a process of its own. The peers come with `pip install -e ".[benchmarks]"`.
+Each case runs in a process of its own, with no compiled code on disk unless it says so.
+The peers come with `pip install -e ".[benchmarks]"`.
 """
 
 import argparse
@@ -8,19 +9,20 @@ import os
 import platform
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.against import run_against
-from benchmarks.harness import CLOCKS, Row, Settings, in_new_process, run_case, suite, tables
+from benchmarks.harness import CLOCKS, Row, Settings, empty_cache, in_new_process, run_case, suite, tables
 
-SUITES = ("iteration", "jobs", "latency", "gallery", "textbook", "quality", "memmap", "endurance")
+SUITES = ("everyday", "iteration", "jobs", "latency", "gallery", "textbook", "quality", "memmap", "endurance")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: the first four")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: the first five")
     parser.add_argument("--only", metavar="NAME", action="append", help="run this case; may be repeated")
     parser.add_argument("--list", action="store_true", help="print the cases' names")
     parser.add_argument("--peers", choices=("all", "fastest", "none"), default="all", help="which other libraries run")
@@ -49,7 +51,7 @@ def main() -> int:
         parser.error("--turns must be at least 1")
     if options.seeds is not None and options.seeds < 1:
         parser.error("--seeds must be at least 1")
-    cases = {name: list(suite(name).CASES) for name in options.suites or SUITES[:4]}
+    cases = {name: list(suite(name).CASES) for name in options.suites or SUITES[:5]}
     listing = "\n".join(f"{name}: {' '.join(names)}" for name, names in cases.items())
     if options.list:
         print(listing)
@@ -80,9 +82,10 @@ def run_suite(name: str, cases: list[str], settings: Settings) -> int:
     for case in cases:
         start = time.perf_counter()
         try:
-            for row in in_new_process(settings.limit, run_case, name, case, settings, method="fork"):
-                rows.append(row)
-                print(" ", " | ".join(row.values()), file=sys.stderr)
+            with nullcontext() if getattr(suite(name), "KEEPS_CACHE", False) else empty_cache():
+                for row in in_new_process(settings, run_case, name, case, settings):
+                    rows.append(row)
+                    print(" ", " | ".join(row.values()), file=sys.stderr)
         except ChildProcessError as error:
             rows.append({"Failed case": case, "Reason": str(error)})
             failures += 1

@@ -1,7 +1,7 @@
 """Timing the same cases on this source tree and on another, in turns.
 
 Each tree has a server: a process that has imported that tree's fedecomp and run nothing. It forks once for each case,
-so every case compiles afresh. The cases always come from this tree.
+with an empty folder for compiled code, so every case compiles afresh. The cases always come from this tree.
 """
 
 import gc
@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from benchmarks.harness import Duration, Row, Settings, duration, in_new_process, run_case, suite, tables
+from benchmarks.harness import Duration, Row, Settings, duration, empty_cache, in_new_process, run_case, suite, tables
 
 HERE = Path(__file__).resolve().parents[1]
 # The ratio of two times above which a row counts as slower.
@@ -49,7 +49,7 @@ def _times(rows: Iterable[Row]) -> Times:
 
 def _serve(tree: Path, suites: Sequence[str], settings: Settings, connection: Connection) -> None:
     """Answer each (suite, case) with its times, or with the error that it ended in."""
-    # Code from a persistent cache would hide the time that compiling takes.
+    # Code from JAX's own persistent cache would hide the time that compiling takes.
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     sys.meta_path.insert(0, _TreeFinder(tree))
     for name in suites:
@@ -61,7 +61,8 @@ def _serve(tree: Path, suites: Sequence[str], settings: Settings, connection: Co
         while True:
             name, case = connection.recv()
             try:
-                connection.send(_times(in_new_process(settings.limit, run_case, name, case, settings, method="fork")))
+                with empty_cache():
+                    connection.send(_times(in_new_process(settings, run_case, name, case, settings)))
             except ChildProcessError as error:
                 connection.send(ChildProcessError(f"in {tree}: {error}"))
 
@@ -122,6 +123,8 @@ def run_against(tree: Path, cases: Mapping[str, Sequence[str]], settings: Settin
         for name in cases:
             rows: list[Row] = []
             for case in cases[name]:
+                if case in getattr(suite(name), "NOT_COMPARED", ()):
+                    continue
                 try:
                     found = _compare(here, there, name, case, fewest, most)
                 except ChildProcessError as error:

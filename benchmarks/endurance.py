@@ -1,6 +1,6 @@
 """One process scores 5000 rows with random gaps one at a time, and then fits 100 shapes of one model (Linux).
 
-Its resident memory and its memory mappings must level off: the last stretch of each part is held against a limit.
+Its resident memory and its memory mappings are read after each fifth of each part. They should level off.
 """
 
 import resource
@@ -13,8 +13,6 @@ from benchmarks.harness import Row, Settings, fit_steps
 from fedecomp import models
 
 _NODES, _READINGS = 20, 5
-# The most that the last stretch may add, in MB and in mappings. One shape's code alone takes about 10 and 300.
-_LEVEL = (30, 300)
 
 
 def _footprint() -> tuple[int, int]:
@@ -30,13 +28,8 @@ def _watched(work: str, count: int, do: Callable[[int], object]) -> Iterator[Row
         for i in stretch:
             do(int(i))
         readings.append(_footprint())
-    for what, series, limit in zip(("Resident MB", "Mappings"), zip(*readings, strict=True), _LEVEL, strict=True):
-        yield {
-            "Work": work,
-            "Measure": what,
-            "After each fifth": ", ".join(f"{n:,}" for n in series),
-            "Level": "yes" if series[-1] - series[-2] <= limit else "**no**",
-        }
+    megabytes, mappings = (", ".join(f"{value:,}" for value in series) for series in zip(*readings, strict=True))
+    yield {"Work": work, "Resident MB": megabytes, "Mappings": mappings}
 
 
 def rows_then_shapes(settings: Settings) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import synthetic
-from benchmarks.harness import Row, Settings, duration, figure, fit_steps, per_iteration, timed
+from benchmarks.harness import Row, Settings, duration, figure, fit_steps, later_iteration, timed
 from fedecomp import models
 
 K, C, D = 8, 8, 4  # states, channels, hidden dimensions
@@ -76,8 +76,8 @@ def iterate(name: str, settings: Settings) -> Iterator[Row]:
     arguments, data, multiply_adds = GALLERY[name]
     model, X = getattr(models, name)(*arguments), data(settings.size(256))
     elements = getattr(X, "nnz", 200 * settings.size(256))
-    first, _ = timed(fit_steps(model, X), 2)
-    seconds = per_iteration(fit_steps(model, X), settings)
+    first, fitted = timed(fit_steps(model, X), 2)
+    seconds = later_iteration(model, X, settings, fitted.params)
     yield {
         "Model": f"`{name}({', '.join(str(value) if isinstance(value, int) else '…' for value in arguments)})`",
         "Elements": f"{elements:,}",

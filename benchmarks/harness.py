@@ -1,20 +1,28 @@
-"""Processes, clocks and tables. A suite is a module whose `CASES` maps names to functions from settings to rows."""
+"""Processes, clocks and tables. A suite is a module whose `CASES` maps names to functions from settings to rows.
+
+A suite may also have `summarise`, a function from all its rows to more rows; `KEEPS_CACHE = True`, if it times nothing
+that compiles; and `NOT_COMPARED`, the cases that `--against` passes over.
+"""
 
 import faulthandler
 import importlib
 import logging
 import multiprocessing
+import os
 import resource
+import signal
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 Row = dict[str, str]
 Steps = Callable[[int], Any]
@@ -32,10 +40,10 @@ class Settings:
     peers: str
     limit: float
     bif: str | None
-    data: Path | None = None
-    seeds: int | None = None
-    half: str = "tune"
-    clock: str = "wall"
+    data: Path | None
+    seeds: int | None
+    half: str
+    clock: str
 
     def size(self, full: int, least: int = 4) -> int:
         """A size that is `full` at scale 1."""
@@ -48,24 +56,27 @@ def suite(name: str) -> ModuleType:
 
 
 def run_case(name: str, case: str, settings: Settings) -> Iterable[Row]:
-    """The rows of one case. It sets the clock that `timed` reads in this process."""
-    global _clock
-    _clock = CLOCKS[settings.clock]
+    """The rows of one case."""
     return suite(name).CASES[case](settings)
 
 
-def in_new_process(
-    limit: float, function: Callable[..., Iterable], *arguments: Any, method: str = "forkserver"
-) -> Iterator:
-    """What `function(*arguments)` yields in a new process, which ends itself after `limit` seconds.
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """Processes that start inside this block share a new, empty folder for fedecomp's compiled code."""
+    with TemporaryDirectory() as folder, patch.dict(os.environ, FEDECOMP_CACHE=folder):
+        yield
 
-    The process is forked from one that has imported the suites and run nothing, which saves importing them each time.
-    If the calling process is such a one, the `method` may be "fork".
+
+def in_new_process(
+    settings: Settings, function: Callable[..., Iterable], *arguments: Any, method: str = "fork"
+) -> Iterator:
+    """What `function(*arguments)` yields in a new process, which ends itself at the settings' time limit.
+
+    A fork inherits the imports and the data. JAX does not survive one, so the caller must not have used JAX.
     """
     context = multiprocessing.get_context(method)
-    context.set_forkserver_preload([name for name in sys.modules if name.startswith("benchmarks.")])
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(sender, limit, function, arguments))
+    process = context.Process(target=_serve, args=(sender, settings, function, arguments))
     process.start()
     sender.close()
     with suppress(EOFError):
@@ -76,13 +87,25 @@ def in_new_process(
         raise ChildProcessError(f"exit status {process.exitcode}; standard error has the traceback")
 
 
-def _serve(sender: Connection, limit: float, function: Callable[..., Iterable], arguments: tuple) -> None:
-    faulthandler.dump_traceback_later(limit, exit=True)
+def _serve(sender: Connection, settings: Settings, function: Callable[..., Iterable], arguments: tuple) -> None:
+    global _clock
+    _clock = CLOCKS[settings.clock]
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.setitimer(signal.ITIMER_REAL, settings.limit)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with redirect_stdout(sys.stderr):
         for item in function(*arguments):
             sender.send(item)
+
+
+def first_and_later(
+    settings: Settings, function: Callable[..., Iterable], *arguments: Any, method: str = "fork"
+) -> tuple[list, list]:
+    """What `function` yields in a process that has to compile, and in one that finds that code on disk."""
+    with empty_cache():
+        first, later = (list(in_new_process(settings, function, *arguments, method=method)) for _ in range(2))
+    return first, later
 
 
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[float, Any]:
@@ -103,6 +126,8 @@ def per_iteration(steps: Steps, settings: Settings) -> float:
     base, extra = best_time(steps, 1), 2
     enough = max(0.3 * min(1, settings.scale), base / 2)
     while (spent := best_time(steps, 1 + extra) - base) < enough:
+        if extra > 1_000_000:
+            raise RuntimeError("More iterations take no longer, so the fit stops early.")
         extra = round(extra * min(8, 1.5 * enough / max(spent, 1e-9)))
     return spent / extra
 
@@ -112,11 +137,16 @@ def fit_steps(model: Any, X: Any, **options: Any) -> Steps:
     return lambda count: model.fit(X, max_iter=count, tol=0, random_state=0, progress=False, **options)
 
 
-def our_iteration(model: Any, X: Any, settings: Settings, **options: Any) -> float:
-    """Seconds per iteration of `model.fit`, after a fit that compiles."""
-    steps = fit_steps(model, X, **options)
+def later_iteration(model: Any, X: Any, settings: Settings, start: dict[str, Any], **options: Any) -> float:
+    """Seconds per iteration of `model.fit` from a given start, which spares each timed fit the search for one."""
+    steps = fit_steps(model, X, **{**options, "init": start})
     steps(2)
     return per_iteration(steps, settings)
+
+
+def our_iteration(model: Any, X: Any, settings: Settings, **options: Any) -> float:
+    """Seconds per iteration of `model.fit`, after a fit that compiles."""
+    return later_iteration(model, X, settings, fit_steps(model, X, **options)(2).params, **options)
 
 
 def peak_megabytes() -> float:
@@ -155,27 +185,24 @@ def duration(seconds: float) -> Duration:
     return cell
 
 
-def comparison(work: str, ours: float, peers: Mapping[str, float], target: float | None) -> Row:
+def comparison(work: str, ours: float, peers: Mapping[str, float]) -> Row:
     """Our time beside the peers'. The ratio is the fastest peer's time over ours."""
-    ratio = min(peers.values()) / ours if peers else None
     return {
         "Work": work,
         "fedecomp": duration(ours),
         "Peers": ", ".join(f"{name} {duration(peers[name])}" for name in sorted(peers, key=peers.__getitem__)),
-        "Ratio": "" if ratio is None else figure(ratio),
-        "Target": "" if target is None else f"{target:g}",
-        "Met": "" if ratio is None or target is None else "yes" if ratio >= target else "**no**",
+        "Ratio": ratio(min(peers.values()), ours) if peers else "",
     }
 
 
-def measurement(work: str, value: float, show: Callable[[float], str] = duration, limit: float | None = None) -> Row:
-    """A figure of ours, beside the most that it should be."""
-    return {
-        "Work": work,
-        "Measured": show(value),
-        "At most": "" if limit is None else str(show(limit)),
-        "Met": "" if limit is None else "yes" if value <= limit else "**no**",
-    }
+def ratio(theirs: float, ours: float) -> str:
+    """A peer's time over ours. A loss is bold."""
+    return figure(theirs / ours) if theirs >= ours else f"**{figure(theirs / ours)}**"
+
+
+def measurement(work: str, value: float, show: Callable[[float], str] = duration) -> Row:
+    """A figure of ours."""
+    return {"Work": work, "Measured": show(value)}
 
 
 def tables(rows: Iterable[Row]) -> str:

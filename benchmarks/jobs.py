@@ -1,15 +1,14 @@
-"""Whole jobs: the time to the same held-out log likelihood, with checks, the start and compiling counted.
+"""Large whole jobs: time against held-out log likelihood, with checks, the start and compiling counted.
 
 A peer runs until it stops or its time budget ends, and is timed to the first point within 0.01 nats (per vector or
-token) of its best score. fedecomp is timed in a new process, after imports, on a fit with enough iterations to come
-within 0.001 nats of that point or pass it. "Warm" is the same fit once compiled.
-Without peers, a fit has 12 iterations.
+token) of its best score. fedecomp is timed after imports: in a first process, which compiles, and in a later one, which
+finds the code on disk. The first table has its default fit. The second has the same fit cut short by `max_iter`, at
+the first of a few values that comes within 0.001 nats of the peer's score. Ratios are the peer's time over those two.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,16 +17,20 @@ from sklearn.mixture import GaussianMixture
 import fedecomp as fd
 from benchmarks import network, scores, synthetic
 from benchmarks import peer_fits as peer
-from benchmarks.harness import Row, Settings, best_time, comparison, duration, fit_steps, in_new_process, timed
+from benchmarks.harness import Row, Settings, comparison, duration, first_and_later, in_new_process, ratio, timed
 from fedecomp import models
 
-LADDER = (3, 6, 12, 20, 32, 50, 100, 200)
-ITERATIONS_ALONE = 12
+LADDER = (1, 3, 6, 12, 25, 50, 100, 200)
+# A score this close under the peer's, in nats for each vector or token, counts as the same.
+EQUAL = 0.001
 
 
 @dataclass(frozen=True)
 class Race:
-    """A model, its data and its peers. `data` makes a number of samples, of which the last `held_out` are scored."""
+    """A model, its data and its peers. `data` makes a number of samples, of which the last `held_out` are scored.
+
+    The peer that reaches its score soonest comes first.
+    """
 
     work: str
     model: Callable[[int], Any]
@@ -37,15 +40,14 @@ class Race:
     held_out: int
     score: Callable[[dict[str, Any], Any], float]
     peers: Mapping[str, Callable[[Any, int], peer.Fit]]
-    target: float
     budget: float = 15
 
     def split(self, settings: Settings) -> tuple[Any, Any]:
         X = self.data(settings.size(self.samples) + self.held_out)
         return X[: -self.held_out], X[-self.held_out :]
 
-    def fit(self, X: Any, iterations: int) -> Any:
-        return fit_steps(self.model(self.states), X)(iterations)
+    def fit(self, X: Any, **options: Any) -> Any:
+        return self.model(self.states).fit(X, random_state=0, progress=False, **options)
 
 
 def _peer_result(fit: peer.Fit, score: Callable[[dict[str, Any]], float], budget: float) -> tuple[float, float]:
@@ -63,42 +65,48 @@ def _peer_result(fit: peer.Fit, score: Callable[[dict[str, Any]], float], budget
     return next(point for point in trace if point[1] >= best - 0.01)
 
 
-def _iterations_to(level: float, score: Callable[[int], float]) -> int:
-    """The first rung of the ladder that reaches `level`, or else the one at which the score has stopped rising."""
-    for last, count in pairwise((0, *LADDER)):
-        if score(count) >= level or (last >= 20 and score(count) < score(last) + 1e-4):
-            break
-    return count
-
-
-def _cold_and_warm(name: str, iterations: int, settings: Settings) -> Iterator[float]:
-    X, _ = RACES[name].split(settings)
-    yield from (timed(RACES[name].fit, X, iterations)[0] for _ in range(2))
-
-
 def run_race(name: str, settings: Settings) -> Iterator[Row]:
+    """Every fit runs in a fork of this process, which holds the data."""
     race = RACES[name]
     X, held_out = race.split(settings)
+    work, score = race.work.format(X.shape[0]), partial(race.score, X=held_out)
+
+    def our_fit(options: dict[str, Any]) -> Iterator:
+        seconds, fit = timed(race.fit, X, **options)
+        yield from (seconds, score(fit.params))
+
+    @cache
+    def ours(**options: Any) -> tuple[float, float, float]:
+        """The seconds in a first and in a later process, and the score."""
+        (first, reached), (later, _) = first_and_later(settings, our_fit, options)
+        return first, later, reached
+
+    def theirs(rival: str) -> Iterator[float]:
+        yield from _peer_result(race.peers[rival](X, race.states), score, race.budget * settings.scale)
+
+    def steps_to(level: float) -> Iterator[int]:
+        yield next((count for count in LADDER if score(race.fit(X, max_iter=count).params) >= level), LADDER[-1])
+
     if settings.peers == "none":
-        cold, _ = timed(race.fit, X, ITERATIONS_ALONE)
-        warm = best_time(race.fit, X, ITERATIONS_ALONE)
-        yield {"Work": race.work.format(X.shape[0]), "fedecomp": duration(cold), "Warm": duration(warm)}
+        yield {"Work": work, **_times(*ours()[:2]), "Our score": f"{ours()[2]:.3f}"}
         return
-    our_score = cache(lambda count: race.score(race.fit(X, count).params, held_out))
-    our_times = cache(lambda count: list(in_new_process(settings.limit, _cold_and_warm, name, count, settings)))
-    for rival, prepare in race.peers.items():
-        fit = prepare(X, race.states)
-        seconds, level = _peer_result(fit, lambda params: race.score(params, held_out), race.budget * settings.scale)
-        iterations = _iterations_to(level - 0.001, our_score)
-        cold, warm = our_times(iterations)
-        yield {
-            **comparison(race.work.format(X.shape[0]), cold, {rival: seconds}, race.target),
-            **({} if our_score(iterations) >= level - 0.001 else {"Ratio": "", "Met": "**no**: score not reached"}),
-            "Warm": duration(warm),
-            "Iterations": str(iterations),
-            "Our score": f"{our_score(iterations):.3f}",
-            "Peer's score": f"{level:.3f}",
-        }
+    for rival in list(race.peers)[: 1 if settings.peers == "fastest" else None]:
+        seconds, level = in_new_process(settings, theirs, rival)
+        cells = {"Peer": f"{rival} {duration(seconds)}", "Peer's score": f"{level:.3f}"}
+        yield {"Work": work, **cells, **_against(seconds, level, *ours())}
+        if ours()[2] >= level - EQUAL:
+            (steps,) = in_new_process(settings, steps_to, level - EQUAL)
+            yield {"Work": work, **cells, "`max_iter`": str(steps), **_against(seconds, level, *ours(max_iter=steps))}
+
+
+def _times(first: float, later: float) -> Row:
+    return {"First process": duration(first), "Later process": duration(later)}
+
+
+def _against(seconds: float, level: float, first: float, later: float, score: float) -> Row:
+    """Our score and times, beside a peer that reached `level` in `seconds`."""
+    shown = f"{score:.3f}" if score >= level - EQUAL else f"**{score:.3f}**"
+    return {"Our score": shown, **_times(first, later), "Ratios": f"{ratio(seconds, first)}; {ratio(seconds, later)}"}
 
 
 def fisher_vectors(settings: Settings) -> Iterator[Row]:
@@ -117,8 +125,8 @@ def fisher_vectors(settings: Settings) -> Iterator[Row]:
         theirs = timed(lambda: [fisher_vector(grid.reshape(-1, 64), mixture, improved=True) for grid in grids])[0]
         whole_job, encoding = {"scikit-image": their_fit + theirs}, {"scikit-image": theirs}
     work = f"Fisher vectors: {images} × 400 × 64, 64 components"
-    yield comparison(f"{work}, fit and encode", our_fit + our_first, whole_job, 2)
-    yield comparison(f"{work}, encode once compiled", our_next, encoding, None)
+    yield comparison(f"{work}, fit and encode", our_fit + our_first, whole_job)
+    yield comparison(f"{work}, encode once compiled", our_next, encoding)
 
 
 _MIXTURE = partial(Race, model=models.gaussian_mixture, held_out=4000, score=scores.mixture)
@@ -130,7 +138,6 @@ _TOPICS = partial(
     samples=8192,
     held_out=200,
     score=scores.topics,
-    target=2,
 )
 RACES = {
     "fit-mixture": _MIXTURE(
@@ -139,7 +146,6 @@ RACES = {
         data=lambda samples: synthetic.clusters(samples, 32, 64),
         samples=400_000,
         peers={"scikit-learn": peer.sklearn_mixture},
-        target=2,
     ),
     "fit-hmm": _HMM(
         "HMM: {:,} × 200 × 12, 16 states",
@@ -147,13 +153,12 @@ RACES = {
         data=lambda samples: synthetic.sequences(samples, 200, 12, 16),
         samples=2048,
         peers={"hmmlearn": peer.hmmlearn_hmm},
-        target=2,
     ),
     "fit-plsa": _TOPICS("pLSA: {:,} × 20,000, 40 topics", models.plsa, peers={"scikit-learn NMF": peer.sklearn_plsa}),
     "fit-lda": _TOPICS(
         "LDA: {:,} × 20,000, 40 topics",
         models.lda,
-        peers={"tomotopy": peer.tomotopy_lda, "gensim": peer.gensim_lda, "scikit-learn": peer.sklearn_lda},
+        peers={"scikit-learn": peer.sklearn_lda, "tomotopy": peer.tomotopy_lda, "gensim": peer.gensim_lda},
         budget=12,
     ),
     "general-mixture": _MIXTURE(
@@ -161,16 +166,14 @@ RACES = {
         states=16,
         data=lambda samples: synthetic.clusters(samples, 8, 16),
         samples=200_000,
-        peers={"BayesPy": peer.bayespy_mixture, "NumPyro SVI": peer.svi_mixture},
-        target=10,
+        peers={"NumPyro SVI": peer.svi_mixture, "BayesPy": peer.bayespy_mixture},
     ),
     "general-hmm": _HMM(
         "HMM: {:,} × 200 × 4, 8 states",
         states=8,
         data=lambda samples: synthetic.sequences(samples, 200, 4, 8),
         samples=1024,
-        peers={"BayesPy": peer.bayespy_hmm, "NumPyro SVI": peer.svi_hmm},
-        target=10,
+        peers={"NumPyro SVI": peer.svi_hmm, "BayesPy": peer.bayespy_hmm},
     ),
     "general-ppca": Race(
         "Probabilistic PCA: {:,} × 64, 8 factors",
@@ -180,8 +183,7 @@ RACES = {
         samples=100_000,
         held_out=4000,
         score=scores.ppca,
-        peers={"BayesPy": peer.bayespy_ppca, "NumPyro SVI": peer.svi_ppca},
-        target=10,
+        peers={"NumPyro SVI": peer.svi_ppca, "BayesPy": peer.bayespy_ppca},
     ),
 }
 CASES = {**{name: partial(run_race, name) for name in RACES}, "fisher": fisher_vectors, "alarm": network.alarm}

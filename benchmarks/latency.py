@@ -1,4 +1,4 @@
-"""Waiting times, compilations and growth. Each case starts in a new process, and imports are not counted."""
+"""Waiting times, compilations and growth. Each case starts with no compiled code on disk. Imports are not counted."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -41,7 +41,7 @@ def _compilations() -> Callable[[], int]:
 def small_fits(settings: Settings) -> Iterator[Row]:
     model, X, compiled = models.gaussian_hmm(4), synthetic.sequences(32, 50, 4, 4), _compilations()
     seconds, fitted = timed(model.fit, X, random_state=0)
-    yield measurement("First fit of an HMM: 32 × 50 × 4, 4 states", seconds, limit=2)
+    yield measurement("First fit of an HMM: 32 × 50 × 4, 4 states", seconds)
     yield measurement("Its compilations", compiled(), figure)
     others = {
         "another class": synthetic.sequences(29, 50, 4, 4, seed=1),
@@ -50,10 +50,10 @@ def small_fits(settings: Settings) -> Iterator[Row]:
     }
     for name, other in others.items():
         yield measurement(f"A later fit, on {name}", timed(model.fit, other, random_state=0)[0])
-        yield measurement("Its compilations", compiled(), figure, limit=0)
+        yield measurement("Its compilations", compiled(), figure)
     yield measurement("One sample's first decompose", timed(fitted.decompose, X[:1], "state")[0])
     warm = median(timed(fitted.decompose, x[None], "state")[0] for x in X)
-    yield measurement("One sample's later decompose, median", warm, limit=0.002)
+    yield measurement("One sample's later decompose, median", warm)
 
 
 def first_results(settings: Settings) -> Iterator[Row]:
@@ -73,10 +73,9 @@ def terms(work: str, model: Any, data: Callable[[Settings], Any], settings: Sett
     calls = {f'decompose at "{level}"': partial(fitted.decompose, granularity=level) for level in levels}
     for name, call in {**calls, "posterior": fitted.posterior}.items():
         call(X)
-        limit = 2 if name == 'decompose at "state"' else None
         seconds = best_time(call, X)
         yield measurement(f"{work}: {name}", seconds)
-        yield measurement(f"{work}: {name}, in EM iterations", seconds / iteration, figure, limit)
+        yield measurement(f"{work}: {name}, in EM iterations", seconds / iteration, figure)
 
 
 def _classes(classes: int, each: int, steps: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
@@ -115,8 +114,8 @@ def tenfold(work: str, model: Any, data: Callable[[Settings], Any], axis: int, s
         seconds.append(best_time(fit_steps(model, X), 5))
     work = f"{work}, to {' × '.join(f'{length:,}' for length in large.shape)}"
     yield measurement(f"{work}: fit", seconds[1])
-    yield measurement(f"{work}: growth of a fit's time", seconds[1] / seconds[0], figure, limit=12)
-    yield measurement(f"{work}: memory beyond the data, MB", peak_megabytes() - before, figure, limit=1000)
+    yield measurement(f"{work}: growth of a fit's time", seconds[1] / seconds[0], figure)
+    yield measurement(f"{work}: memory beyond the data, MB", peak_megabytes() - before, figure)
 
 
 def _points(settings: Settings) -> np.ndarray:

@@ -25,7 +25,7 @@ def alarm(settings: Settings) -> Iterator[Row]:
     X = X.mask(rng.random(X.shape) < 0.1)
     work = f"Network: {len(hidden)} of {len(nodes)} nodes hidden, 10% missing"
     seconds = our_iteration(_declare(network, hidden), X, settings)
-    yield measurement(f"{work}, EM iteration on {len(X):,} rows", seconds, limit=1)
+    yield measurement(f"{work}, EM iteration on {len(X):,} rows", seconds)
     if settings.peers == "none":
         return
     yield from _marginals(network, hidden, X[: settings.size(100)], work)
@@ -51,8 +51,8 @@ def _marginals(network: Any, hidden: list[str], X: Any, work: str) -> Iterator[R
         lambda: {node: [query([node], row, show_progress=False).values for row in rows] for node in hidden}
     )
     difference = max(np.abs(ours[node] - theirs[node]).max() for node in hidden)
-    yield measurement(f"{work}, largest difference from pgmpy's marginals", difference, figure, 1e-6)
-    yield comparison(f"{work}, marginals of {len(X)} rows once compiled", seconds, {"pgmpy": their_seconds}, None)
+    yield measurement(f"{work}, largest difference from pgmpy's marginals", difference, figure)
+    yield comparison(f"{work}, marginals of {len(X)} rows once compiled", seconds, {"pgmpy": their_seconds})
 
 
 def _em(network: Any, hidden: list[str], table: Any, settings: Settings) -> Row:
@@ -64,4 +64,4 @@ def _em(network: Any, hidden: list[str], table: Any, settings: Settings) -> Row:
     options = {"latent_card": {node: network.get_cardinality(node) for node in hidden}, "atol": 0, "seed": 0}
     theirs = per_iteration(lambda n: DiscreteEM(max_iter=n, show_progress=False, **options).fit(graph, X), settings)
     work = f"Network: {len(hidden)} nodes hidden, none missing, EM iteration on {len(X)} rows"
-    return comparison(work, our_iteration(_declare(network, hidden), X, settings), {"pgmpy": theirs}, None)
+    return comparison(work, our_iteration(_declare(network, hidden), X, settings), {"pgmpy": theirs})

@@ -13,6 +13,9 @@ from sklearn.mixture import GaussianMixture
 from benchmarks import peer_fits
 from benchmarks.harness import Steps
 
+# hmmlearn stops at the `n_iter` that a model was made with, whatever `set_params` says. So each run makes a new one.
+_HMMLEARN = {"tol": -np.inf, "implementation": "scaling", "random_state": 0}
+
 
 def _some_points(X: Any, count: int) -> np.ndarray:
     return np.random.default_rng(0).choice(np.vstack(X) if isinstance(X, list) else X.reshape(-1, X.shape[-1]), count)
@@ -41,6 +44,13 @@ def sklearn_mixture(X: np.ndarray, components: int, covariance: str = "diag") ->
     options = {"covariance_type": covariance, "init_params": "random_from_data", "reg_covar": 1e-3}
     model = GaussianMixture(components, tol=0, warm_start=True, random_state=0, **options)
     return lambda count: model.set_params(max_iter=count).fit(X)
+
+
+def mlpack_mixture(X: np.ndarray, components: int, covariance: str = "diag") -> Steps:
+    from mlpack import gmm_train
+
+    options = {"diagonal_covariance": covariance == "diag", "kmeans_max_iterations": 1, "tolerance": 0.0, "seed": 1}
+    return lambda count: gmm_train(gaussians=components, input_=X.copy(), max_iterations=count, **options)
 
 
 def gmmx_mixture(X: np.ndarray, components: int) -> Steps:
@@ -84,9 +94,28 @@ def hmmlearn_hmm(X: Any, states: int) -> Steps:
     from hmmlearn.hmm import GaussianHMM
 
     points, lengths = np.concatenate(X), [len(x) for x in X]
-    model = GaussianHMM(states, tol=-np.inf, init_params="stc", implementation="scaling", random_state=0)
-    model.means_ = _some_points(X, states)
-    return lambda count: model.set_params(n_iter=count).fit(points, lengths)
+    means = _some_points(X, states)
+
+    def steps(count: int) -> None:
+        model = GaussianHMM(states, n_iter=count, init_params="stc", **_HMMLEARN)
+        model.means_ = means
+        model.fit(points, lengths)
+
+    return steps
+
+
+def hmmlearn_categorical(X: np.ndarray, states: int) -> Steps:
+    from hmmlearn.hmm import CategoricalHMM
+
+    points, lengths = X.reshape(-1, 1), [len(x) for x in X]
+    return lambda count: CategoricalHMM(states, n_iter=count, **_HMMLEARN).fit(points, lengths)
+
+
+def deeptime_hmm(X: np.ndarray, states: int) -> Steps:
+    from deeptime.markov.hmm import MaximumLikelihoodHMM, init
+
+    start, sequences = init.discrete.random_guess(int(X.max()) + 1, states, seed=0), list(X.astype(np.int32))
+    return lambda count: MaximumLikelihoodHMM(start, 1, reversible=False, accuracy=-np.inf, maxit=count).fit(sequences)
 
 
 def _dynamax_steps(model: Any, X: np.ndarray, **start: Any) -> Steps:

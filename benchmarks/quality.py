@@ -7,15 +7,17 @@ Times are of fits that are already compiled.
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from math import inf
 from statistics import median
 from typing import Any
 
 import fedecomp as fd
-from benchmarks.harness import Number, Row, Settings, duration, figure, number, timed
+from benchmarks.harness import Number, Row, Settings, duration, number, ratio, timed
 from benchmarks.problems import PROBLEMS
 from benchmarks.problems.draws import Draw, Params, Problem
 
 PROBLEMS_EACH = 2
+KEEPS_CACHE = True
 
 
 def _free_energy(fit: Any, X: Any) -> float:
@@ -39,35 +41,37 @@ def _gain_left(problem: Problem, fit: Any, seed: int) -> float:
     return fit.history[-1] - further.history[-1]
 
 
-def _lead(problem: Problem, ours: Params, theirs: Params) -> float:
+def log_likelihood(problem: Problem, params: Params) -> float:
+    """Of any library's parameters, by one formula. Under a factorised Q it is a lower bound."""
     model = problem.model.with_q(fd.mean_field()) if problem.q == "posterior" else problem.model
-    return _free_energy(model.with_params(theirs), problem.X) - _free_energy(model.with_params(ours), problem.X)
+    return -_free_energy(model.with_params(params), problem.X)
 
 
-def _beside_peer(problem: Problem, fit: Any, first: bool) -> Row:
-    """A peer's first fit is not timed, since it imports the library."""
-    name, their_fit = problem.peer
-    try:
-        if first:
-            their_fit()
-        seconds, theirs = timed(their_fit)
-        return {"Peer": name, "Lead": number(_lead(problem, fit.params, theirs)), "Peer's time": duration(seconds)}
-    except ImportError:
-        return {"Peer": f"{name}: not installed"}
-    except (ValueError, ArithmeticError, RuntimeError) as error:
-        return {"Peer": f"{name}: no usable fit ({type(error).__name__})"}
+def _beside_peers(label: str, problem: Problem, seed: int) -> Iterator[Row]:
+    """A peer's first fit imports the library, so it is timed again unless that would take long."""
+    our_seconds, fit = timed(problem.model.fit, problem.X, random_state=seed, progress=False)
+    ours = log_likelihood(problem, fit.params)
+    for name, their_fit in problem.peers.items():
+        try:
+            seconds, params = timed(their_fit)
+            if seed == 0 and seconds < 5:
+                seconds, _ = timed(their_fit)
+            lead = number(ours - log_likelihood(problem, params))
+        except (ImportError, ValueError, ArithmeticError, RuntimeError) as error:
+            yield {"Problem": label, "Peer without a usable fit": name, "Reason": type(error).__name__}
+            continue
+        times = {"Our time": duration(our_seconds), "Its time": duration(seconds)}
+        yield {"Problem": label, "Peer": name, "Lead": lead, **times}
 
 
-def _judge(problem: Problem, seed: int, settings: Settings) -> Row:
-    default_fit = partial(problem.model.fit, problem.X, random_state=seed, progress=False)
-    seconds, fit = timed(default_fit)
-    cells = {"Short": number(_shortfall(problem, fit, seed)), "Stop": fit.stop_reason, "Steps": str(fit.n_iter)}
-    if fit.converged:
-        cells["Left"] = number(_gain_left(problem, fit, seed))
-    if problem.peer and settings.peers != "none":
-        seconds, _ = timed(default_fit)
-        cells |= {"Time": duration(seconds), **_beside_peer(problem, fit, first=seed == 0)}
-    return cells
+def _judge(problem: Problem, seed: int) -> Row:
+    fit = problem.model.fit(problem.X, random_state=seed, progress=False)
+    return {
+        "Short": number(_shortfall(problem, fit, seed)),
+        "Stop": fit.stop_reason,
+        "Steps": str(fit.n_iter),
+        "Left": number(_gain_left(problem, fit, seed)) if fit.converged else "",
+    }
 
 
 def _conditions(draw: Draw) -> str:
@@ -76,16 +80,18 @@ def _conditions(draw: Draw) -> str:
 
 
 def run(name: str, settings: Settings) -> Iterator[Row]:
-    """One row for each of a declaration's problems. A fit that raises an error of fedecomp's is a miss."""
+    """A row for each of a declaration's problems, and one for each peer. A fit that is not finite is a miss."""
     for seed in range(settings.seeds or PROBLEMS_EACH):
         draw = Draw(name, settings.half, seed)
-        problem = PROBLEMS[name](draw)
-        row = {"Problem": f"{name} {seed}", "Conditions": _conditions(draw)}
-        row |= dict.fromkeys(("Short", "Stop", "Steps", "Left", "Time", "Peer", "Lead", "Peer's time"), "")
+        problem, label = PROBLEMS[name](draw), f"{name} {seed}"
+        row = {"Problem": label, "Conditions": _conditions(draw)}
         try:
-            yield row | _judge(problem, seed, settings)
+            yield row | _judge(problem, seed)
         except fd.NumericalError:
-            yield row | {"Short": number(float("inf")), "Stop": "NumericalError"}
+            yield row | {"Short": number(inf), "Stop": "NumericalError", "Steps": "", "Left": ""}
+            continue
+        if problem.peers and settings.peers != "none":
+            yield from _beside_peers(label, problem, seed)
 
 
 def _share(measure: str, rows: Sequence[Row], column: str, lowest: float, highest: float) -> Row:
@@ -108,23 +114,24 @@ def _by_peer(rows: Sequence[Row]) -> Iterator[Row]:
         if row.get("Lead"):
             groups.setdefault((row["Problem"].split()[0], row["Peer"]), []).append(row)
     for (name, peer), group in groups.items():
-        ours, theirs = (median(row[column].seconds for row in group) for column in ("Time", "Peer's time"))
+        ours, theirs = (median(row[column].seconds for row in group) for column in ("Our time", "Its time"))
         yield {
             "Declaration": name,
             "fedecomp": duration(ours),
             "Peer": f"{peer} {duration(theirs)}",
-            "Ratio": figure(theirs / ours),
+            "Ratio": ratio(theirs, ours),
             "Our lead on each problem, in nats": ", ".join(row["Lead"] for row in group),
         }
 
 
 def summarise(rows: Sequence[Row]) -> Iterator[Row]:
     """The shares of good fits with every miss, and the median times beside the peers'."""
-    endless = float("inf")
-    yield _share("Is within 1 nat of the truth or a start at it", rows, "Short", -endless, 1)
-    yield _share("Has under 1 nat left, where it says `converged`", rows, "Left", -endless, 1)
-    yield _share("Is as good as the peer's, to 0.1 nat", rows, "Lead", -0.1, endless)
-    yield _share("Is as good as the peer's, to 1 nat", rows, "Lead", -1, endless)
+    by_lead = sorted((row for row in rows if "Lead" in row), key=lambda row: -row["Lead"].value)
+    best_peers = list({row["Problem"]: row for row in by_lead}.values())
+    yield _share("Is within 1 nat of the truth or a start at it", rows, "Short", -inf, 1)
+    yield _share("Has under 1 nat left, where it says `converged`", rows, "Left", -inf, 1)
+    yield _share("Is as good as the best peer's, to 0.1 nat", best_peers, "Lead", -0.1, inf)
+    yield _share("Is as good as the best peer's, to 1 nat", best_peers, "Lead", -1, inf)
     yield from _by_peer(rows)
 
 

@@ -22,6 +22,7 @@ from benchmarks.problems.known import PUBLISHED, SIMULATED, Known
 from fedecomp import models
 
 SEEDS = 20
+KEEPS_CACHE = True
 
 
 def _log_likelihood(fit: Any, X: Any) -> float:

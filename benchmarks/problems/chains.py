@@ -37,8 +37,8 @@ def event_counts(draw: Draw) -> Problem:
     states = draw.size(3, 4)
     chain, rate = draw.chain(states), (1 + draw.levels(states) / 3) ** 2
     X = draw.rng.poisson(rate[draw.paths(chain, 1, draw.count(1000))])
-    peer = "hmmlearn", partial(peers.poisson_hmm, X, states)
-    return Problem(poisson_hmm(states), X, {**chain, "rate": rate}, peer)
+    rivals = {"hmmlearn": partial(peers.poisson_hmm, X, states)}
+    return Problem(poisson_hmm(states), X, {**chain, "rate": rate}, rivals)
 
 
 @fd.model(data={"step": "time", "turn": "time"})
@@ -129,8 +129,8 @@ def regimes(draw: Draw) -> Problem:
     x = draw.rng.normal(size=z.shape)
     y = draw.measured(offset[z] + slope[z] * x, unit)
     truth = {"transition": chain["transition"], "offset": offset, "slope": slope, "scale": unit}
-    peer = "statsmodels", partial(peers.switching_regression, y[0], x[0])
-    return Problem(switching_regression(), {"y": y, "x": x}, truth, peer)
+    rivals = {"statsmodels": partial(peers.switching_regression, y[0], x[0])}
+    return Problem(switching_regression(), {"y": y, "x": x}, truth, rivals)
 
 
 @fd.model(data={"x": "time"}, categories=lambda symbols: {"x": range(symbols)})

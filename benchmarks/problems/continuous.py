@@ -32,7 +32,7 @@ def subjects(draw: Draw) -> Problem:
     x = np.tile(np.arange(visits, dtype=float), (count, 1))
     y = draw.measured(line[:, :1] + line[:, 1:] * x, unit)
     truth = {"beta": beta, "covariance": covariance, "scale": unit}
-    return Problem(random_slopes(), {"y": y, "x": x}, truth, ("statsmodels", partial(peers.random_slopes, y, x)))
+    return Problem(random_slopes(), {"y": y, "x": x}, truth, {"statsmodels": partial(peers.random_slopes, y, x)})
 
 
 @fd.model(data={"y": "time"})
@@ -48,8 +48,8 @@ def noisy_walk(draw: Draw) -> Problem:
     unit = draw["unit"]
     drift = unit / draw["separation"]
     y = draw.measured(10 * unit + draw.rng.normal(0, drift, draw.count(300)).cumsum(), unit)
-    peer = "statsmodels", partial(peers.local_level, y)
-    return Problem(local_level(1e5), y[None], {"drift": drift, "scale": unit}, peer)
+    rivals = {"statsmodels": partial(peers.local_level, y)}
+    return Problem(local_level(1e5), y[None], {"drift": drift, "scale": unit}, rivals)
 
 
 @fd.model(data={"y": "time"}, q=fd.mean_field(fd.chain("h")))
@@ -73,8 +73,8 @@ def trend(draw: Draw) -> Problem:
     unit = draw["unit"]
     drift = np.array([1.5, 0.1]) * unit / draw["separation"]
     y = draw.measured(positions(draw, draw.count(300), unit, drift), unit)
-    peer = "statsmodels", partial(peers.local_trend, y)
-    return Problem(local_trend(1e4), y[None], {"drift": drift, "scale": unit}, peer)
+    rivals = {"statsmodels": partial(peers.local_trend, y)}
+    return Problem(local_trend(1e4), y[None], {"drift": drift, "scale": unit}, rivals)
 
 
 @fd.model(data={"x": "channel"})
@@ -102,8 +102,8 @@ def questionnaire(draw: Draw, simple: bool) -> Problem:
         truth |= {"loading": loading * _pattern(channels, factors), "covariance": draw.covariances(np.ones(factors))}
         h = h @ np.linalg.cholesky(truth["covariance"]).T
     X = draw.measured(h @ truth["loading"].T + mean, scale)
-    peer = None if simple else ("scikit-learn", partial(peers.factor_analysis, X, factors))
-    return Problem(factor_analysis(factors, simple), X, truth, peer)
+    rivals = {} if simple else {"scikit-learn": partial(peers.factor_analysis, X, factors)}
+    return Problem(factor_analysis(factors, simple), X, truth, rivals)
 
 
 @fd.model(data={"x": "item"})
@@ -117,7 +117,7 @@ def item_response() -> None:
 def exam(draw: Draw) -> Problem:
     items = draw.size(8, 12)
     slope, easiness = draw.rng.uniform(0.4, 0.8, items) * draw["separation"] ** 0.5, draw.rng.normal(size=items)
-    X = draw.rng.binomial(1, expit(slope * draw.rng.normal(size=(draw.count(300), 1)) + easiness))
+    X = draw.rng.binomial(1, expit(slope * draw.rng.normal(size=(draw.count(120), 1)) + easiness))
     return Problem(item_response(), X, {"slope": slope, "easiness": easiness}, q="factorised")
 
 

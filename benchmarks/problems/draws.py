@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,25 +25,26 @@ class Problem:
     """A declaration, its data, and the parameters that made the data.
 
     Attributes:
-        peer: The name of another library, and its default fit, which returns parameters under our names.
+        peers: By library, its default fit, which returns parameters under our names.
         q: "exact" if F is -log p(x); "factorised" if it comes from sweeps; "posterior" under `fd.posterior`.
     """
 
     model: Any
     X: Any
     truth: Params
-    peer: tuple[str, Callable[[], Params]] | None = None
+    peers: dict[str, Callable[[], Params]] = field(default_factory=dict)
     q: str = "exact"
 
 
 class Draw:
-    """The random choices of one problem. `used` holds the conditions that the problem has asked for."""
+    """The random choices of one problem. `conditions` replace drawn ones; `used` holds those that it has read."""
 
-    def __init__(self, name: str, half: str, number: int) -> None:
+    def __init__(self, name: str, half: str, number: int, conditions: dict[str, Any] | None = None) -> None:
         family = zlib.crc32(f"{name} {half}".encode())
         self._sizes = np.random.default_rng(family)
         self.rng = np.random.default_rng([family, number + 1])
         self._conditions = {key: values[self.rng.integers(len(values))] for key, values in CONDITIONS.items()}
+        self._conditions |= conditions or {}
         self.used: dict[str, Any] = {}
 
     def __getitem__(self, condition: str) -> Any:

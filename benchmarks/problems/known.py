@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from numpyro.distributions.constraints import positive, simplex
+from numpyro.distributions.constraints import positive, simplex, unit_interval
 from scipy import optimize, stats
 from sklearn.datasets import load_breast_cancer
 
@@ -181,6 +181,29 @@ def blocks(draw: Draw) -> Known:
     )
 
 
+@fd.model(data={"link": "sender receiver"}, q=fd.mean_field(fd.joint("speaks", "listens")))
+def dirichlet_block_model(blocks: int) -> None:
+    """The block model in which each node's `mix` is a latent."""
+    nodes, chance = fd.size("sender"), fd.param("chance", (blocks, blocks), unit_interval)
+    mix = fd.latent("mix", dist.Dirichlet(jnp.full((nodes, blocks), 0.1)))
+    with fd.plate("sender") as i, fd.plate("receiver", size=nodes) as j:
+        speaks = fd.latent("speaks", dist.Categorical(mix[i]))
+        listens = fd.latent("listens", dist.Categorical(mix[j]))
+        fd.observe("link", dist.Bernoulli(chance[speaks, listens]))
+
+
+def latent_blocks(draw: Draw) -> Known:
+    """Its Q has local optima that the parameters do not settle, so only the table is judged."""
+    problem = mixtures.planted_blocks(draw, draw.rng.permutation(np.arange(36) % 2), 0.8, 0.03)
+    return Known(
+        dirichlet_block_model(2),
+        problem.X,
+        truth="Chances 0.8 within and 0.03 between",
+        recovers=lambda found: np.allclose(found["chance"], problem.truth["chance"], atol=0.1),
+        shown=("chance",),
+    )
+
+
 def three_blobs(draw: Draw) -> Known:
     return Known(
         models.bayesian_gaussian_mixture(10),
@@ -261,6 +284,7 @@ SIMULATED: dict[str, Callable[[Draw], Known]] = {
     "left-to-right": partial(left_to_right, masked=True),
     "left-to-right-init": partial(left_to_right, masked=False),
     "blocks": blocks,
+    "blocks-dirichlet": latent_blocks,
     "three-blobs": three_blobs,
     "outlier": outlier,
     "track": track,

@@ -44,8 +44,8 @@ def binary_items(draw: Draw) -> Problem:
     components, items = draw.size(3, 5), draw.size(12, 24)
     weight, chance = draw.shares(components), draw.tables(components, items, 2)[..., 0]
     X = draw.rng.binomial(1, chance[draw.states(weight, draw.count(600))])
-    peer = "StepMix", partial(peers.bernoulli_mixture, X, components)
-    return Problem(bernoulli_mixture(components), X, {"weight": weight, "chance": chance}, peer)
+    rivals = {"StepMix": partial(peers.bernoulli_mixture, X, components)}
+    return Problem(bernoulli_mixture(components), X, {"weight": weight, "chance": chance}, rivals)
 
 
 @fd.model()
@@ -137,8 +137,8 @@ def excess_zeros(draw: Draw) -> Problem:
     y = draw.rng.poisson(np.exp(x @ slope + offset)) * (draw.rng.random(len(x)) > idle)
     units = draw.units(inputs)
     truth = {"idle": idle, "offset": offset, "slope": slope / units}
-    peer = "statsmodels", partial(peers.zero_inflated, y, x * units)
-    return Problem(zero_inflated_poisson(), {"x": x * units, "y": y}, truth, peer)
+    rivals = {"statsmodels": partial(peers.zero_inflated, y, x * units)}
+    return Problem(zero_inflated_poisson(), {"x": x * units, "y": y}, truth, rivals)
 
 
 @fd.model(data={"x": "channel"}, categories=lambda classes: {"label": range(classes)})

@@ -20,6 +20,14 @@ def gaussian_mixture(X: np.ndarray, components: int, covariance: str = "diag") -
     return {"weight": fit.weights_, "mean": fit.means_, **spread}
 
 
+def mlpack_mixture(X: np.ndarray, components: int) -> Params:
+    from mlpack import gmm_train
+
+    fit = gmm_train(gaussians=components, input_=X.copy(), seed=1)["output_model"].get_cpp_params()["GMM"]
+    mean, covariance = (np.array([part[name] for part in fit["dists"]]) for name in ("mean", "covariance"))
+    return {"weight": _rows(fit["weights"].ravel()), "mean": mean.reshape(components, -1), "covariance": covariance}
+
+
 def bayesian_mixture(X: np.ndarray, components: int) -> Params:
     fit = mixture.BayesianGaussianMixture(n_components=components, random_state=0).fit(X)
     return {"weight": fit.weights_, "mean": fit.means_, "precision": fit.precisions_}
@@ -95,6 +103,16 @@ def gaussian_hmm(X: Any, states: int, covariance: str = "diag") -> Params:
 def categorical_hmm(X: Any, states: int, symbols: int) -> Params:
     fit, chain = _hmmlearn("CategoricalHMM", X, states, n_features=symbols)
     return {**chain, "emission": _rows(fit.emissionprob_)}
+
+
+def deeptime_hmm(X: np.ndarray, states: int, symbols: int) -> Params:
+    """Without its default constraint that the chain be reversible, which our model lacks."""
+    from deeptime.markov.hmm import MaximumLikelihoodHMM, init
+
+    start = init.discrete.random_guess(symbols, states, seed=0)
+    fit = MaximumLikelihoodHMM(start, lagtime=1, reversible=False).fit_fetch(list(X.astype(np.int32)))
+    tables = fit.initial_distribution, fit.transition_model.transition_matrix, fit.output_probabilities
+    return dict(zip(("start", "transition", "emission"), map(_rows, tables), strict=True))
 
 
 def mixture_hmm(X: Any, states: int, components: int) -> Params:

@@ -14,8 +14,8 @@ def diagonal_mixture(draw: Draw, samples: int = 500, sizes: tuple[int, ...] = (3
     weight, (mean, scale) = draw.shares(components), draw.gaussians(components, channels)
     z = draw.states(weight, draw.count(samples))
     X = draw.measured(mean[z], scale[z])
-    peer = "scikit-learn", partial(peers.gaussian_mixture, X, components)
-    return Problem(models.gaussian_mixture(components), X, {"weight": weight, "mean": mean, "scale": scale}, peer)
+    rivals = {"scikit-learn": partial(peers.gaussian_mixture, X, components)}
+    return Problem(models.gaussian_mixture(components), X, {"weight": weight, "mean": mean, "scale": scale}, rivals)
 
 
 def _correlated_clusters(draw: Draw) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -33,15 +33,19 @@ def full_mixture(draw: Draw, gaps: bool = False) -> Problem:
     truth = {"weight": weight, "mean": mean, "covariance": covariance}
     if gaps:
         return Problem(model, draw.with_gaps(X, 0.2), truth)
-    return Problem(model, X, truth, ("scikit-learn", partial(peers.gaussian_mixture, X, len(weight), "full")))
+    rivals = {
+        "scikit-learn": partial(peers.gaussian_mixture, X, len(weight), "full"),
+        "mlpack": partial(peers.mlpack_mixture, X, len(weight)),
+    }
+    return Problem(model, X, truth, rivals)
 
 
 def bayesian_mixture(draw: Draw) -> Problem:
     X, weight, mean, covariance = _correlated_clusters(draw)
     precision = np.linalg.inv(covariance)
     truth = {"weight": weight, "mean": mean, "precision": (precision + precision.swapaxes(1, 2)) / 2}
-    peer = "scikit-learn", partial(peers.bayesian_mixture, X, len(weight))
-    return Problem(models.bayesian_gaussian_mixture(len(weight)), X, truth, peer, q="posterior")
+    rivals = {"scikit-learn": partial(peers.bayesian_mixture, X, len(weight))}
+    return Problem(models.bayesian_gaussian_mixture(len(weight)), X, truth, rivals, q="posterior")
 
 
 def student_mixture(draw: Draw) -> Problem:
@@ -56,8 +60,8 @@ def latent_class(draw: Draw) -> Problem:
     classes, items, categories = draw.size(3, 4), draw.size(6, 10), draw.size(3, 4)
     weight, answers = draw.shares(classes), draw.tables(classes, items, categories)
     X = draw.choose(answers[draw.states(weight, draw.count(800))])
-    peer = "StepMix", partial(peers.latent_class, X, classes)
-    return Problem(models.latent_class(classes, range(categories)), X, {"weight": weight, "answers": answers}, peer)
+    rivals = {"StepMix": partial(peers.latent_class, X, classes)}
+    return Problem(models.latent_class(classes, range(categories)), X, {"weight": weight, "answers": answers}, rivals)
 
 
 def ppca(draw: Draw) -> Problem:
@@ -66,8 +70,8 @@ def ppca(draw: Draw) -> Problem:
     loading = draw.rng.normal(size=(channels, factors)) * strengths * unit
     mean = draw.rng.normal(0, 20, channels) * unit
     X = draw.measured(draw.rng.normal(size=(draw.count(400), factors)) @ loading.T + mean, unit)
-    peer = "scikit-learn", partial(peers.ppca, X, factors)
-    return Problem(models.ppca(factors), X, {"loading": loading, "mean": mean, "scale": unit}, peer)
+    rivals = {"scikit-learn": partial(peers.ppca, X, factors)}
+    return Problem(models.ppca(factors), X, {"loading": loading, "mean": mean, "scale": unit}, rivals)
 
 
 def factor_analysers(draw: Draw) -> Problem:
@@ -85,8 +89,8 @@ def grid_mixture(draw: Draw) -> Problem:
     weight, (mean, scale) = draw.shares(components), draw.gaussians(components, channels)
     z = draw.states(weight, draw.count(30), 6, 6)
     X = draw.measured(mean[z], scale[z])
-    peer = "scikit-learn", partial(peers.gaussian_mixture, X.reshape(-1, channels), components)
-    return Problem(models.grid_mixture(components), X, {"weight": weight, "mean": mean, "scale": scale}, peer)
+    rivals = {"scikit-learn": partial(peers.gaussian_mixture, X.reshape(-1, channels), components)}
+    return Problem(models.grid_mixture(components), X, {"weight": weight, "mean": mean, "scale": scale}, rivals)
 
 
 def pim(draw: Draw) -> Problem:
@@ -107,15 +111,15 @@ def topics(draw: Draw, kind: str) -> Problem:
     words = 0.99 * draw.rng.dirichlet(np.full(vocabulary, 0.5 / draw["separation"]), count) + 0.01 / vocabulary
     mix = draw.rng.dirichlet(draw.shares(count), draw.count(100))
     X = draw.rng.multinomial(draw.rng.integers(40, 160, len(mix)), mix @ words)
-    peer = "scikit-learn", partial(getattr(peers, kind), X, count)
-    return Problem(getattr(models, kind)(count), X, {"words": words}, peer, q="factorised")
+    rivals = {"scikit-learn": partial(getattr(peers, kind), X, count)}
+    return Problem(getattr(models, kind)(count), X, {"words": words}, rivals, q="factorised")
 
 
 def discrete_network(draw: Draw) -> Problem:
     """Two hidden causes, one the parent of the other, with five signs."""
     hidden, rows = {"a": draw.size(2, 3), "b": 2}, draw.count(1000)
     parents = {"b": "a", "p": "a", "q": "a", "r": "ab", "s": "b", "t": "b"}
-    sizes = dict.fromkeys("pqrst", 3) | hidden
+    sizes = {"p": 2, "q": 3, "r": 3, "s": 2, "t": 2} | hidden
     truth = {"a_table": draw.shares(sizes["a"])}
     values = {"a": draw.states(truth["a_table"], rows)}
     for node, above in parents.items():
@@ -123,8 +127,8 @@ def discrete_network(draw: Draw) -> Problem:
         values[node] = draw.choose(table[tuple(values[name] for name in above)])
     edges = [(parent, node) for node, above in parents.items() for parent in above]
     X = {node: values[node] for node in "pqrst"}
-    model = models.discrete_network(edges, hidden, dict.fromkeys(X, range(3)))
-    return Problem(model, X, truth, ("pgmpy", partial(peers.discrete_network, X, edges, hidden)))
+    model = models.discrete_network(edges, hidden, {node: range(sizes[node]) for node in X})
+    return Problem(model, X, truth, {"pgmpy": partial(peers.discrete_network, X, edges, hidden)})
 
 
 PROBLEMS = {

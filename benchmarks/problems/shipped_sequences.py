@@ -16,8 +16,8 @@ def gaussian_hmm(draw: Draw, samples: int = 10, sizes: tuple[int, ...] = (3, 4, 
     chain, (mean, scale) = draw.chain(states), draw.gaussians(states, channels)
     z = draw.paths(chain, draw.count(samples), 120)
     X = [x[: draw.rng.integers(70, 121)] for x in draw.measured(mean[z], scale[z])]
-    peer = "hmmlearn", partial(peers.gaussian_hmm, X, states)
-    return Problem(models.gaussian_hmm(states), X, {**chain, "mean": mean, "scale": scale}, peer)
+    rivals = {"hmmlearn": partial(peers.gaussian_hmm, X, states)}
+    return Problem(models.gaussian_hmm(states), X, {**chain, "mean": mean, "scale": scale}, rivals)
 
 
 def full_hmm(draw: Draw) -> Problem:
@@ -25,16 +25,18 @@ def full_hmm(draw: Draw) -> Problem:
     chain, (mean, scale) = draw.chain(states), draw.gaussians(states, channels)
     covariance, z = draw.covariances(scale), draw.paths(chain, 1, draw.count(1500))
     X = mean[z] + draw.correlated(covariance[z])
-    peer = "hmmlearn", partial(peers.gaussian_hmm, X, states, "full")
-    return Problem(models.gaussian_hmm(states, "full"), X, {**chain, "mean": mean, "covariance": covariance}, peer)
+    rivals = {"hmmlearn": partial(peers.gaussian_hmm, X, states, "full")}
+    return Problem(models.gaussian_hmm(states, "full"), X, {**chain, "mean": mean, "covariance": covariance}, rivals)
 
 
-def categorical_hmm(draw: Draw, samples: int = 20) -> Problem:
+def categorical_hmm(draw: Draw, samples: int = 20, with_deeptime: bool = True) -> Problem:
     states, symbols = draw.size(3, 4), draw.size(4, 6, 10)
     chain, emission = draw.chain(states), draw.tables(states, symbols)
     X = draw.choose(emission[draw.paths(chain, draw.count(samples), 100)])
-    peer = "hmmlearn", partial(peers.categorical_hmm, X, states, symbols)
-    return Problem(models.categorical_hmm(states, range(symbols)), X, {**chain, "emission": emission}, peer)
+    rivals = {"hmmlearn": partial(peers.categorical_hmm, X, states, symbols)}
+    if with_deeptime:
+        rivals["deeptime"] = partial(peers.deeptime_hmm, X, states, symbols)
+    return Problem(models.categorical_hmm(states, range(symbols)), X, {**chain, "emission": emission}, rivals)
 
 
 def mixture_hmm(draw: Draw) -> Problem:
@@ -45,7 +47,7 @@ def mixture_hmm(draw: Draw) -> Problem:
     component = draw.choose(weight[z])
     X = draw.measured(mean[z, component], scale[z, component])
     truth = {**chain, "weight": weight, "mean": mean, "scale": scale}
-    return Problem(models.mixture_hmm(states, 2), X, truth, ("hmmlearn", partial(peers.mixture_hmm, X, states, 2)))
+    return Problem(models.mixture_hmm(states, 2), X, truth, {"hmmlearn": partial(peers.mixture_hmm, X, states, 2)})
 
 
 def _stable(draw: Draw, dimensions: int) -> np.ndarray:
@@ -158,7 +160,7 @@ PROBLEMS = {
     "gaussian_hmm-large": partial(gaussian_hmm, samples=500, sizes=(6, 8)),
     "gaussian_hmm-full": full_hmm,
     "categorical_hmm": categorical_hmm,
-    "categorical_hmm-large": partial(categorical_hmm, samples=400),
+    "categorical_hmm-large": partial(categorical_hmm, samples=400, with_deeptime=False),
     "mixture_hmm": mixture_hmm,
     "autoregressive_hmm": autoregressive_hmm,
     "input_output_hmm": input_output_hmm,
