@@ -77,7 +77,7 @@ _HOME = {
 }
 
 if TYPE_CHECKING:
-    import fedecomp.models as models  # noqa: F401
+    import fedecomp.models as models  # type: ignore[import-not-found]  # noqa: F401
     from fedecomp import estimators as estimators
     from fedecomp import plots
     from fedecomp import research as research

@@ -65,11 +65,12 @@ def test_a_later_process_lowers_and_compiles_nothing_for_the_same_results(filled
     assert later["results"] == first["results"]
     assert later["results"][:2] == beside["results"] == [[2, 0], [1, 3]]
     assert_allclose(later["results"][2], [0, 6], atol=0.5)
+    assert_allclose(later["results"][-1], [-np.log(0.7 * 0.5)], rtol=1e-9)
 
 
 def test_a_plain_fit_imports_no_slow_library(later):
     slow = {"sklearn", "matplotlib", "pandas", "optax", "scipy.stats", "scipy.optimize", "fedecomp.estimators"}
-    assert slow.intersection(later["modules"]) == set()
+    assert slow.intersection(later["modules after the fit"]) == set()
 
 
 def test_edited_source_gets_new_code(filled, tmp_path):
@@ -173,7 +174,7 @@ def test_the_users_functions_are_known_by_their_lowered_text(folder):
     assert call(functions[0], X, -X)[0][1] == 5001
 
 
-def test_code_that_calls_python_is_not_kept(folder):
+def test_code_that_calls_the_users_python_is_not_kept(folder):
     for step in (1, 2):
         result, count = call(
             partial(lambda x, step: jax.pure_callback(lambda x: np.asarray(x) + step, x, x), step=step), X

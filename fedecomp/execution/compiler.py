@@ -89,16 +89,6 @@ def describe_devices() -> list[object]:
     return described
 
 
-def calls_python(executable: jax.stages.Compiled) -> bool:
-    """Whether it has a host callback, which only this process can answer."""
-    return bool(executable._executable._unloaded_executable.host_callbacks)  # type: ignore[attr-defined]
-
-
-def device_numbers(executable: jax.stages.Compiled) -> list[int]:
-    """The devices that it runs on."""
-    return [device.id for device in executable.runtime_executable().local_devices()]  # type: ignore[union-attr]
-
-
 def prepare_to_load() -> None:
     """JAX finds LAPACK's routines when it lowers a call to one. Code that was lowered elsewhere would crash without."""
     lapack.prepare_lapack_call("potrf_ffi", np.dtype(np.float64))

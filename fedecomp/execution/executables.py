@@ -178,9 +178,9 @@ class Compiled:
             lowered = lower(keep_unused=True)
             key = keys.key_by_text(lowered, self._options, arguments)
         code = saved.load(folder, key, arguments)
-        if code is None or (lowered and lowered.out_tree != code.executable.out_tree):
+        if code is None or (lowered and lowered.out_tree != code.executable.out_tree):  # type: ignore[operator]
             code = _compiled(lowered or lower())
-            saved.save(folder, key, code)
+            saved.save(folder, key, code, covers_callbacks=lowered is None)
         return code
 
     def __reduce__(self) -> tuple[type[Compiled], tuple[object, ...]]:

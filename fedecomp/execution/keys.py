@@ -36,6 +36,8 @@ from fedecomp.graph.program import Program
 from fedecomp.plan import Plan
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
+# No module holds these classes under their own names.
+_UNNAMED = (type(None), BuiltinFunctionType)
 # Most functions of a model hold these, so each is read once.
 _LARGE = (Program, Graph, Plan, Network)
 _DIGESTS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -182,11 +184,12 @@ def _name(value: object) -> str | None:
     return f"{module}:{name}" if found is value else None
 
 
-def _known_name(value: type | ModuleType) -> str:
+def _known_name(value: Any) -> str:
+    """Of a class or a module."""
     if isinstance(value, ModuleType):
         name = value.__name__ if provenance.is_known(value.__name__) else None
-    elif value in (type(None), BuiltinFunctionType):
-        name = value.__name__  # No module holds these under their names.
+    elif value in _UNNAMED:
+        name = value.__name__
     else:
         name = _name(value)
     if name is None:
@@ -194,7 +197,7 @@ def _known_name(value: type | ModuleType) -> str:
     return name
 
 
-def _parts(value: object) -> tuple[object, ...]:
+def _parts(value: Any) -> tuple[object, ...]:
     """What pickle would store of an object. It refuses one with hidden state, such as a lock."""
     try:
         reduced = value.__reduce_ex__(4)
@@ -204,7 +207,7 @@ def _parts(value: object) -> tuple[object, ...]:
         raise NotPortable
     rebuild, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     if isinstance(state, dict):
-        derived = _cached_properties(type(value))
+        derived = _cached_properties(value.__class__)
         state = tuple(item for item in list(state.items()) if item[0] not in derived)
     return rebuild, arguments, state, tuple(items or ()), tuple(pairs or ())
 
