@@ -38,7 +38,8 @@ class ResidualNetwork(Network):
     def __init__(self, expanded: Network) -> None:
         self.expanded = expanded
         super().__init__(expanded.plan, expanded.missing, expanded.dtype)
-        self.terms, self.counted = expanded.terms, expanded.counted
+        self.terms, self.learned, self.counted = expanded.terms, expanded.learned, expanded.counted
+        self.packs = expanded.packs
         self.nonseparable = [density for density in self.densities.values() if self._needs_data(density)]
 
     def _needs_data(self, density: Density) -> bool:

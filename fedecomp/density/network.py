@@ -15,10 +15,12 @@ from fedecomp.density.additive import additive_density
 from fedecomp.density.energy import potentials
 from fedecomp.density.gaps import partly_missing_density
 from fedecomp.density.monomials import Atom, Density, Term
+from fedecomp.density.packs import CELLS
 from fedecomp.density.polynomial import polynomial_density
 from fedecomp.density.quadratic import gaussian_density
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior, Potential
+from fedecomp.density.tabulation import Tabulation, packs_to_tabulate
 from fedecomp.graph import Factor, current, with_references
 from fedecomp.plan import BlockPlan, Plan
 from fedecomp.tensors import Tensor, is_plate
@@ -43,10 +45,12 @@ class Network:
         missing: By input, how much of it may be missing, as `data.inputs` numbers that.
         hidden: The variables that Q covers: latents, and discrete observed parents that may be missing.
         blocks: The plan's blocks, less the observed variables that are nowhere missing.
+        packs: If the network is tabulated, its like parameters and their factors; see `tabulation.py`.
         internal: By block, the densities that its elimination sums whole.
-        external: All other densities of the samples' variables.
+        external: All other densities of the samples' variables. Neither of these holds one that is tabulated.
         nonseparable: Densities in which parameters and data do not separate, so that they have no statistics.
-        counted: The terms whose sufficient statistics the M-step needs.
+        learned: The terms whose sufficient statistics the M-step needs.
+        counted: The same, with one term for each pack at the end in place of its factors'.
         terms: All terms that have a table: those of inference, and the counted ones.
         iterative: Q needs more than one sweep.
     """
@@ -59,16 +63,38 @@ class Network:
         # The other densities are the priors of the shared parameters.
         local = [density for factor, density in self.densities.items() if not factor.variable.shared]
 
-        self.internal = {block: self._internal(block) for block in self.blocks}
-        all_internal = {density for densities in self.internal.values() for density in densities}
-        self.external = [density for density in local if density not in all_internal]
+        self.packs = packs_to_tabulate(plan)
+        packed = {table.factor for pack in self.packs for table in pack.tables}
+        self._unpacked = [density for density in local if density.factor not in packed]
+        if self.packs:
+            self.internal: dict[BlockPlan, list[Density]] = {block: [] for block in self.blocks}
+            self.external = [density for density in self._unpacked if not self.blocks_in(density.factor)]
+        else:
+            self.internal = {block: self._internal(block) for block in self.blocks}
+            all_internal = {density for densities in self.internal.values() for density in densities}
+            self.external = [density for density in local if density not in all_internal]
         self.iterative = self._needs_sweeps(local)
 
         self.nonseparable = [density for density in local if not self._separates(density)]
-        learned = [term for density in local if self._separates(density) for term in density.learning]
-        self.counted = [term for term in learned if self._any_shared(term.table_inputs)]
-        inferred = [term for density in local for term in density.terms]
+        separable = [term for density in local if self._separates(density) for term in density.learning]
+        self.learned = [term for term in separable if self._any_shared(term.table_inputs)]
+        self.counted = [term for term in self.learned if term.factor not in packed] + [p.term for p in self.packs]
+        inferred = [term for density in self._unpacked for term in density.terms]
         self.terms = list(dict.fromkeys([*inferred, *self.counted]))
+
+    @cached_property
+    def tabulation(self) -> Tabulation | None:
+        """The rows of its tables, if it has so many that they are to be computed together."""
+        return Tabulation(self.plan, self.packs, self.blocks, self._unpacked) if self.packs else None
+
+    def as_counted(self, statistics: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Stored statistics as those of `counted`. They are that already, or else those of `learned`."""
+        if not self.packs or len(statistics) != len(self.learned) or statistics[-1].dims == (CELLS,):
+            return statistics
+        by_term = dict(zip(self.learned, statistics, strict=True))
+        by_factor = {term.factor: statistic for term, statistic in by_term.items()}
+        by_term |= {pack.term: pack.flattened(by_factor) for pack in self.packs}
+        return [by_term[term] for term in self.counted]
 
     def density(self, factor: Factor, additive: bool = False) -> Density:
         """A new density for the factor. Unless it is `additive`, it runs over the joint states of all parents."""
@@ -130,7 +156,7 @@ class Network:
     def _is_lookup(self, term: Term) -> bool:
         """Whether the term's table is the whole log density of an observed discrete variable."""
         variable = term.factor.variable
-        is_whole = len(self.densities[term.factor].terms) == 1 and not term.atoms
+        is_whole = self.densities[term.factor].terms == (term,) and not term.atoms
         return variable.role == "observed" and variable.enumerated and is_whole
 
     def scope(self, params: Parameters, tables: Tables, batch: Batch) -> Scope:

@@ -274,6 +274,8 @@ class Scope:
 
     def _clique(self, block: int, names: Sequence[str]) -> Sequence[Operand]:
         """The marginal of some states of the block at this position in the plan."""
+        if self.posterior.packed is not None:
+            return [self.posterior.packed.covering(names)]
         if moved := settle_lag(self.graph, names):
             # All are from the step before, so it is their present marginal, read one step back.
             present = [moved.get(name, name) for name in names]

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 
+from fedecomp.density.rows import PackedMarginals
 from fedecomp.plan import Belief
 from fedecomp.tensors import Array, Operand, Tensor, is_state, safe_log
 from fedecomp.tensors.relations import IndexMap
@@ -125,11 +126,13 @@ class Posterior:
         continuous: By variable, the tensors that its kind of block keeps.
         discrete: By a block's position in the plan, its marginals.
         conditionals: By discrete variable, what its entropy terms need. Expectations need only the marginals.
+        packed: In a tabulated network, all marginals. There is nothing else then.
     """
 
     continuous: Mapping[str, Belief] = field(default_factory=dict)
     discrete: Mapping[int, Cliques] = field(default_factory=dict)
     conditionals: Mapping[str, Conditional] = field(default_factory=dict)
+    packed: PackedMarginals | None = None
 
     def __or__(self, newer: Posterior) -> Posterior:
         """This Q, with the blocks that `newer` holds replaced."""
@@ -137,7 +140,13 @@ class Posterior:
             {**self.continuous, **newer.continuous},
             {**self.discrete, **newer.discrete},
             {**self.conditionals, **newer.conditionals},
+            newer.packed or self.packed,
         )
 
     def marginals(self) -> Posterior:
-        return Posterior(self.continuous, self.discrete)
+        return Posterior(self.continuous, self.discrete, packed=self.packed)
+
+    @property
+    def packed_marginals(self) -> PackedMarginals:
+        assert self.packed is not None
+        return self.packed

@@ -74,6 +74,8 @@ _USUAL_LANES = _Lanes(32, 2**18)
 _SMALL_JOB_LANES = _Lanes(_FEWEST_LANES, 2**18)
 _WIDEST_CHAIN_LANES = _Lanes(64, 2**21)
 _SMOOTHER_LANES = _Lanes(128, 2**21)
+# A tabulated network gathers rows of samples, and is vectorised along nothing else.
+_TABULATED_LANES = _Lanes(32, 2**25)
 # Rows that are gathered for sparse counts are vectorised along their states, not across samples.
 _SPARSE_LANES = _Lanes(1, 1)
 
@@ -183,6 +185,8 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
     cells = sum(len(group.samples) * group.cells for group in groups)
     small_job = cells * workload.passes * slowness < _SMALL_JOB
     lanes = _SMALL_JOB_LANES if small_job else _lanes(network, sparse=has_bags and not dense)
+    if network.packs:
+        lanes = _TABULATED_LANES
 
     buckets = []
     for group in groups:
@@ -199,7 +203,7 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
             size, depth = _small_fit_shape(network, group, workload)
         else:
             size = _chunk_size(group.cells, len(group.samples) / workload.groups, lanes, small_job)
-            depth = max(1, min(int(_STACK / group.cells / size), _DEEPEST))
+            depth = _DEEPEST if network.packs else max(1, min(int(_STACK / group.cells / size), _DEEPEST))
         lengths = {**group.cells_at.settled, **group.lengths}
         buckets.append(
             Bucket(group.samples, lengths, frozenset(unpadded), dense, group.gaps, group.cells, size, depth, small_job)

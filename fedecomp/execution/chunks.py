@@ -28,7 +28,8 @@ def make_batch(layout: Layout, bucket: Bucket, samples: np.ndarray, sample_weigh
         **_element_weights(layout, bucket, samples, arrays, excerpt),
     }
     plates = [(plate_dim(plate), length) for plate, length in sorted(bucket.lengths.items())]
-    return Batch(values, present, weights, (*plates, (SAMPLE, len(samples))), excerpt)
+    batch = Batch(values, present, weights, (*plates, (SAMPLE, len(samples))), excerpt)
+    return network.tabulation.packed(batch) if network.tabulation else batch
 
 
 def _element_weights(

@@ -30,7 +30,9 @@ from fedecomp.inference.block import Mode
 from fedecomp.inference.free_energy import free_energy
 from fedecomp.inference.infer import Accuracy, converge, finish
 from fedecomp.inference.sweep import sweep
+from fedecomp.inference.tabulated import Detail
 from fedecomp.tensors import LOG_ZERO, SAMPLE, Array
+from fedecomp.terms import Decomposition
 
 # From a scope under a converged Q to arrays that have the samples first. Equal readers share their compiled code.
 Reader = Callable[[Network, Scope], PyTree]
@@ -98,10 +100,17 @@ def _converging(network: Network) -> Kernel:
     return Kernel(run)
 
 
+def _detail_for(reader: Reader | None) -> Detail:
+    if reader is None:
+        return "energy"
+    return "entropies" if isinstance(reader, Decomposition) else "marginals"
+
+
 @cached
 def _reading(network: Network, reader: Reader | None) -> Kernel:
     """The last sweep, the free energy, and the reader."""
     most_probable = isinstance(reader, MostProbable)
+    detail = _detail_for(reader)
 
     def run(
         chunk: Batch, posterior: Posterior | None, params: Parameters, tables: Tables, mode: Mode
@@ -109,7 +118,7 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
         if most_probable and not network.iterative:
             # Blocks that do not depend on one another need no probabilities before their best states are sought.
             mode = "max"
-        scope, by_block, diagnostics = finish(network, network.scope(params, tables, chunk), posterior, mode)
+        scope, by_block, diagnostics = finish(network, network.scope(params, tables, chunk), posterior, mode, detail)
         energy = free_energy(network, scope, by_block)
         cancelled = cancels(network, scope, diagnostics.inflations)
         checks = Checks(~diagnostics.in_range, read_seams(scope, diagnostics.messages), cancelled)

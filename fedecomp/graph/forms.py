@@ -152,9 +152,9 @@ def _forms(link: Link, name: str) -> dict[int, Form | None]:
     """The form of each node of the link that depends on this input."""
     program = link.program
     nonnegative = program.is_nonnegative(name)
-    forms: dict[int, Form | None] = {
-        node: Form(whole_axes=len(program.shapes[node])) for node, found in program.inputs.items() if found == name
-    }
+    forms: dict[int, Form | None] = {}
+    if (source := program.nodes.get(name)) is not None:
+        forms[source] = Form(whole_axes=len(program.shapes[source]))
     for op in link.ops:
         operands = {position: forms[node] for position, node in enumerate(op.inputs) if node in forms}
         if not operands:

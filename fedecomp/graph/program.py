@@ -112,6 +112,11 @@ class Program:
         """The operations that the outputs need, in order."""
         return self.needs(self.outputs).ops
 
+    @cached_property
+    def nodes(self) -> dict[str, int]:
+        """The node of each input."""
+        return {name: node for node, name in self.inputs.items()}
+
     def is_nonnegative(self, name: str) -> bool:
         """Whether the model says that an input is never below zero."""
         return name in self.limits and self.limits[name][0] >= 0

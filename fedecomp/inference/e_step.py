@@ -15,6 +15,7 @@ from fedecomp.density.monomials import Term
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
+from fedecomp.inference import tabulated
 from fedecomp.inference.block import Diagnostics, Mode, continuous_blocks
 from fedecomp.inference.free_energy import total_free_energy
 from fedecomp.inference.sweep import carried, start, sweep
@@ -49,7 +50,10 @@ def e_step(
 
 
 def statistics(network: Network, scope: Scope) -> dict[Term, Tensor]:
-    return {term: statistic(scope, term, term.table(scope)) for term in network.counted}
+    packed = {}
+    if network.tabulation:
+        packed = dict(zip((pack.term for pack in network.packs), network.tabulation.statistics(scope), strict=True))
+    return {term: packed.get(term) or statistic(scope, term, term.table(scope)) for term in network.counted}
 
 
 def _repeat(network: Network, scope: Scope, mode: Mode, count: Array) -> tuple[Scope, Diagnostics]:
@@ -73,6 +77,8 @@ def seeded(network: Network, scope: Scope, seeds: Mapping[str, Tensor]) -> Scope
 
     A seed gives the probabilities of a discrete latent's states, or the mean of a Gaussian latent along `%0`.
     """
+    if network.tabulation:
+        return scope.under(tabulated.start(network.tabulation, scope, seeds))
     scope = start(network, scope)
     for name, seed in seeds.items():
         if scope.graph[name].states:

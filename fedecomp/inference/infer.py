@@ -17,6 +17,7 @@ from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.inference.block import Mode
 from fedecomp.inference.free_energy import free_energy
 from fedecomp.inference.sweep import Sweep, carried, start, sweep
+from fedecomp.inference.tabulated import Detail
 from fedecomp.tensors import SAMPLE, Array, Tensor, sharing
 
 # In the first sweeps from a sample's second start, how much its discrete blocks heed their children in other blocks.
@@ -75,10 +76,12 @@ def infer(
     return finish(network, scope, posterior, "log").scope.posterior
 
 
-def finish(network: Network, scope: Scope, posterior: Posterior | None, mode: Mode) -> Sweep:
+def finish(
+    network: Network, scope: Scope, posterior: Posterior | None, mode: Mode, detail: Detail = "entropies"
+) -> Sweep:
     """The last sweep, which gives all of Q. Where one sweep is enough, there is no `posterior` to begin from."""
     scope = start(network, scope) if posterior is None else scope.under(posterior)
-    return sweep(network, scope, mode, closing=True)
+    return sweep(network, scope, mode, closing=True, detail=detail)
 
 
 def converge(

@@ -74,6 +74,27 @@ def start_in_support(network: Network, scope: Scope) -> Posterior:
     return Posterior(discrete=discrete)
 
 
+def choose_in_support(
+    logs: Array, scopes: Sequence[tuple[np.ndarray, Sequence[int]]], count: int, is_outside: Array
+) -> Array:
+    """The same search for a tabulated network: (choices, samples), with no choice in samples that are not outside.
+
+    `logs` is (rows, samples). `scopes` holds each table's rows, and the first choice of each of its variables.
+    """
+    samples = logs.shape[1]
+
+    def on_host(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        by_sample, counted = np.asarray(rows).T, np.ones((samples, 1), bool)
+        tables = [_Table(by_sample[:, None, own], counted, np.array(firsts)[:, None]) for own, firsts in scopes]
+        return _search(count, tables, wanted).T
+
+    def search() -> Array:
+        result = jax.ShapeDtypeStruct((count, samples), np.bool_)
+        return jax.pure_callback(on_host, result, lax.stop_gradient(logs).astype(np.float32), is_outside)
+
+    return lax.cond(is_outside.any(), search, lambda: jnp.zeros((count, samples), bool))
+
+
 def _hidden_states(scope: Scope, density: Density) -> list[str]:
     return [name for name in scope.graph.states(density.factor.scope) if scope.is_hidden(name)]
 

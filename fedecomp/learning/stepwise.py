@@ -42,7 +42,7 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     if not is_sound(totals.energy):
         explain_free_energy(corpus, run.params, tables, iteration)
 
-    blended = _blend(run.statistics, run.extent[0], totals.statistics, corpus.extent[0], decay)
+    blended = _blend(network.as_counted(run.statistics), run.extent[0], totals.statistics, corpus.extent[0], decay)
     statistics = jax.tree.map(lambda total: total.astype(network.dtype), blended)
     extent = (run.extent[0] + corpus.extent[0], run.extent[1] + corpus.extent[1])
     smoothing = Smoothing.of(trainer.options.smoothing, extent)

@@ -8,6 +8,7 @@ the columns always add up to F.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +21,14 @@ import numpy as np
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Potential
+from fedecomp.density.tabulation import Tabulation
 from fedecomp.graph import is_lagged
 from fedecomp.inference.free_energy import cross_entropy_term, entropy_term
 from fedecomp.tensors import SAMPLE, Operand, Tensor, add, add_nested, is_axis, is_plate, is_state, materialised
 from fedecomp.terms.axes import Heading, as_columns, count_columns, pooling
 from fedecomp.terms.columns import Column
 from fedecomp.terms.granularity import Split
+from fedecomp.terms.tabulated import tabulated_terms
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,26 @@ class Decomposition:
         return np.eye(len(column_of))[np.repeat(targets, widths)]
 
     def __call__(self, network: Network, scope: Scope) -> jax.Array:
+        if network.tabulation:
+            return materialised(self._tabulated(network, network.tabulation, scope)).T
         columns = []
         for splits in self.groups.values():
             terms = (as_columns(scope, _term(network, scope, split), split.axes) for split in splits)
             columns.append(sum(terms))
         return materialised(jnp.concatenate(columns)).T
+
+    def _tabulated(self, network: Network, tabulation: Tabulation, scope: Scope) -> jax.Array:
+        """(columns, samples). All entropies, and the cross-entropies of packed factors, are found together."""
+        starts = itertools.accumulate((heading.width for heading in self.groups), initial=0)
+        first_column = dict(zip(self.groups, starts, strict=False))
+        packed = {table.factor for table in tabulation.packed_tables}
+        together = [split for split in self.splits if split.kind == "entropy" or split.factor in packed]
+        columns = tabulated_terms(tabulation, scope, together, first_column, self.width)
+        for split in self.splits:
+            if split.kind != "entropy" and split.factor not in packed:
+                first, own = first_column[split.heading], as_columns(scope, _term(network, scope, split), split.axes)
+                columns = columns.at[first : first + len(own)].add(own)
+        return columns
 
 
 def _term(network: Network, scope: Scope, split: Split) -> Tensor:

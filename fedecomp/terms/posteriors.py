@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
@@ -14,6 +17,38 @@ from fedecomp.graph import Variable
 from fedecomp.inference.block import block_of
 from fedecomp.plan import Plan
 from fedecomp.tensors import Array
+from fedecomp.tensors.circuits import take_rows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _PackedArrays(Mapping[str, tuple[Array, ...]]):
+    """The results of a tabulated network, which leave compiled code as one array and are cut apart on the host.
+
+    Attributes:
+        packed: (samples, variables), and for probabilities one more axis over the most states.
+        states: The name and number of states of each of those variables.
+    """
+
+    packed: Array
+    others: Mapping[str, tuple[Array, ...]]
+    states: tuple[tuple[str, int], ...] = field(metadata={"static": True})
+
+    @cached_property
+    def _by_name(self) -> dict[str, tuple[Array, ...]]:
+        found = dict(self.others)
+        for i, (name, count) in enumerate(self.states):
+            found[name] = (self.packed[:, i] if self.packed.ndim == 2 else self.packed[:, i, :count],)
+        return found
+
+    def __getitem__(self, name: str) -> tuple[Array, ...]:
+        return self._by_name[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
 
 
 @dataclass(frozen=True)
@@ -26,8 +61,19 @@ class Marginals:
     names: tuple[str, ...]
     form: str
 
-    def __call__(self, network: Network, scope: Scope) -> dict[str, tuple[Array, ...]]:
-        return {name: self._read(scope, scope.graph.declared[name]) for name in self.names}
+    def __call__(self, network: Network, scope: Scope) -> Mapping[str, tuple[Array, ...]]:
+        together = [name for name in self.names if network.packs and name in network.hidden]
+        apart = {name: self._read(scope, scope.graph.declared[name]) for name in self.names if name not in together}
+        if not together:
+            return apart
+        # (samples, variables, the most states). A variable with fewer states repeats its first.
+        packed = scope.posterior.packed_marginals
+        rows = [packed.layout.rows((name,)) for name in together]
+        most = max(map(len, rows))
+        filled = np.array([[*own, *[own[0]] * (most - len(own))] for own in rows])
+        means = jnp.moveaxis(take_rows(packed.rows.data, filled), -1, 0)
+        states = tuple((name, len(own)) for name, own in zip(together, rows, strict=True))
+        return _PackedArrays(means.argmax(-1) if self.form == "states" else means, apart, states)
 
     def _read(self, scope: Scope, variable: Variable) -> tuple[Array, ...]:
         block = block_of(scope.plan, variable.copies()[0].name)

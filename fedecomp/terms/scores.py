@@ -104,7 +104,7 @@ def _score(network: Network, scope: Scope, parameter: Scored) -> jax.Array:
     # Statistics are expanded squares, so a density in residual form is differentiated on the data instead.
     residual = {density.factor: density for density in densities if isinstance(density, ResidualDensity)}
     nonseparable = [d for d in densities if d in network.nonseparable and d.factor not in residual]
-    counted = [term for term in network.counted if name in term.table_inputs and term.factor not in residual]
+    counted = [term for term in network.learned if name in term.table_inputs and term.factor not in residual]
     on_data = [term for density in nonseparable for term in density.learning]
     on_data += [term for density in residual.values() for term in density.terms]
 

@@ -18,7 +18,7 @@ from fedecomp.inference.blocks.discrete import DiscreteBlock, tempered
 from fedecomp.inference.elimination import Elimination
 from fedecomp.plan import BlockPlan, Request, Step, eliminate, settle_lag
 from fedecomp.plan.neighbours import components, factors_of, few, is_temporal, members
-from fedecomp.tensors import Array, Tensor, is_axis
+from fedecomp.tensors import Array, Tensor, is_axis, safe_log
 
 MAX_TABLE = 2**24
 
@@ -100,7 +100,11 @@ class ExactBlock(DiscreteBlock):
         return BlockUpdate(result.posterior, result.diagnostics, [result.log_z.scale(-1), *incoming])
 
     def log_q(self, scope: Scope, name: str) -> list[LogTerm]:
-        return scope.posterior.conditionals[name].log()
+        if scope.posterior.packed is None:
+            return scope.posterior.conditionals[name].log()
+        (step,) = (step for step in self.steps if name in step.names)
+        joint = scope.joint([*filter(scope.is_hidden, step.separator), name])
+        return [LogTerm(joint.map(safe_log)), LogTerm(joint.sum([name]).map(safe_log).scale(-1))]
 
     def carried(self, network: Network, scope: Scope) -> Posterior:
         """The first block is updated before anything reads its states, so they are never stored."""

@@ -14,6 +14,7 @@ from fedecomp.learning.m_step.conjugate import ConjugateUpdate, expected_statist
 from fedecomp.learning.m_step.gradient import GradientUpdate
 from fedecomp.learning.m_step.limits import check_matrices, is_solved_exactly
 from fedecomp.learning.m_step.objective import SeparableObjective, log_prior, nonseparable
+from fedecomp.learning.m_step.packed import are_finite, with_packs
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.m_step.regression import RegressionUpdate
 from fedecomp.learning.m_step.regression_blocks import Jit, find_blocks, uncompiled
@@ -71,6 +72,7 @@ class MStep:
         for rule in self.plan.rules:
             if names := tuple(name for name in rule.names if name not in fixed):
                 self.updates.append(self._update_for(rule, names, jit))
+        self.updates = with_packs(self.plan, network.packs, self.updates)
         self.free = [name for update in self.updates for name in update.names]
         self.is_separable = not nonseparable(network, self.free)
 
@@ -140,7 +142,7 @@ class MStep:
         params, posteriors, _ = updated
         expected_log_q = sum(posterior.expected_log_q for posterior in posteriors.values())
         energy = expected_log_q - log_prior(self.network, self.free, smoothing, params)
-        finite = jnp.array([jnp.isfinite(params.values[name]).all() for name in self.free], bool)
+        finite = are_finite(self.updates, params)
         return Maximised(params, self.network.tables(params), posteriors, energy, finite)
 
     def start_at(
