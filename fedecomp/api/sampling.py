@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,16 +12,17 @@ import numpy as np
 from jax import lax
 
 from fedecomp.api.held import axes_of, read_held
-from fedecomp.api.schema import Schema
+from fedecomp.api.schema import Schema, network_for
 from fedecomp.api.state import FitState
 from fedecomp.data import Input
 from fedecomp.density.links import evaluate
+from fedecomp.density.packs import Picked
 from fedecomp.errors import DataError, DeclarationError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.kernels import inline_jit
 from fedecomp.families import support_of
 from fedecomp.graph import KEY, Fingerprint, Graph, Variable, is_lagged, lagged, trace
-from fedecomp.tensors import SAMPLE, Tensor, plate_dim, plate_dims
+from fedecomp.tensors import SAMPLE, Array, Tensor, plate_dim, plate_dims
 
 Values = dict[str, Tensor]
 
@@ -33,6 +34,12 @@ def draw_samples(
     schema = state.schema
     held = read_held(schema, given, count)
     dims = {plate_dim(plate): length for plate, length in _lengths(schema, sizes, held.lengths).items()}
+    inputs = (*held.inputs, *schema.inputs)
+    if tables := _all_tables(schema, held.values):
+        drawn = _draw_from_tables(tables, state.run.params.values, held.values, count, rng)
+        local = {name: variable for name, variable in schema.plan.graph.declared.items() if not variable.shared}
+        return {name: _for_user(schema, inputs, variable, drawn[name]) for name, variable in local.items()}
+
     graph = trace(schema.declaration, schema.sizes, sampling=True)
     local = {name: variable for name, variable in graph.declared.items() if not variable.shared}
     to_draw = tuple(name for name in local if name not in held.values)
@@ -50,8 +57,40 @@ def draw_samples(
         values |= _with_copies(local[name], tensor)
     sampler = _sampler(Fingerprint(graph), to_draw, (*dims.items(), (SAMPLE, count)))
     values |= jax.device_get(sampler(values, rng.integers(2**63)))
-    inputs = (*held.inputs, *schema.inputs)
     return {name: _for_user(schema, inputs, variable, values[name]) for name, variable in local.items()}
+
+
+def _all_tables(schema: Schema, held: Collection[str]) -> list[tuple[str, Picked]]:
+    """If every variable that is not held has a packed table: these in the order of declaration, and their parameters."""
+    graph, packs = schema.plan.graph, network_for(schema.plan, {}, np.float64).packs
+    members = [member for pack in packs for member in pack.members.items()]
+    by_variable = {table.factor.variable.name: (name, table) for name, member in members for table in member.tables}
+    local = [variable for variable in graph.declared.values() if not variable.shared]
+    to_draw = [variable.name for variable in local if variable.name not in held]
+    if any(variable.shape for variable in local) or not by_variable.keys() >= set(to_draw):
+        return []
+    return [by_variable[name] for name in to_draw]
+
+
+def _draw_from_tables(
+    tables: Sequence[tuple[str, Picked]],
+    params: Mapping[str, Array],
+    held: Values,
+    count: int,
+    rng: np.random.Generator,
+) -> Values:
+    """Ancestral sampling on the host, which spares a large discrete network its compiling."""
+    drawn = dict(held)
+    for parameter, table in tables:
+        *parents, name = table.sizes
+        probabilities = np.ravel(params[parameter])[table.positions].reshape(*table.sizes.values())
+        if table.factor.distribution == "Bernoulli":
+            probabilities[..., 0] = 1 - probabilities[..., 0]
+        rows = probabilities[tuple(np.asarray(drawn[parent].data, int) for parent in parents)]
+        cumulative = np.cumsum(rows, -1)
+        states = (cumulative[..., :-1] <= rng.random((count, 1)) * cumulative[..., -1:]).sum(-1, np.int32)
+        drawn[name] = Tensor(states, (SAMPLE,))
+    return drawn
 
 
 def _lengths(schema: Schema, sizes: Mapping[str, int], held: Mapping[str, int]) -> dict[str, int]:

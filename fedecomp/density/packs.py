@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import lax
 
 from fedecomp.density.monomials import Atom, Monomial, Term
@@ -188,7 +189,9 @@ def _is_constant_prior(prior: Factor, family: Conjugate) -> bool:
 def _picked(graph: Graph, factor: Factor, name: str, family: Conjugate) -> Picked | None:
     """None unless the factor is over one discrete variable outside all plates, and only picks from the parameter."""
     variable = factor.variable
-    if not variable.enumerated or variable.plates or factor.family is None or len(factor.arguments) != 1:
+    if not variable.enumerated or variable.plates or factor.family is None:
+        return None
+    if factor.family.distribution not in (dist.CategoricalProbs, dist.BernoulliProbs) or len(factor.arguments) != 1:
         return None
     ((argument, link),) = factor.arguments.items()
     form = form_of(link, name)
