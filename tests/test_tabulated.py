@@ -9,7 +9,7 @@ from fedecomp.models import discrete_network
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Bernoulli, Beta, Categorical, Dirichlet, Normal
 from numpyro.distributions.constraints import simplex, unit_interval
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax, xlogy
 
 import fedecomp as fd
 from fedecomp.api.schema import network_for
@@ -102,19 +102,6 @@ def test_an_exact_fit_and_its_results_are_those_of_the_plain_path(monkeypatch):
         assert_allclose(packed.data, expected.data, atol=1e-10)
 
 
-def test_a_factorised_q_with_zeros_is_that_of_the_plain_path(monkeypatch):
-    rng = np.random.default_rng(1)
-    X, params = assorted_data(rng), assorted_start(rng)
-    params["y_table"][0] = [[1, 0], [0, 1]]
-    found = []
-    for name, many in (("plain", 100), ("tabulated", 1)):
-        monkeypatch.setattr(tabulation, "MANY_FACTORS", many)
-        fitted = assorted(name, fd.mean_field(fd.joint("z", "a"), fd.joint("b", "c"))).with_params(params)
-        found.append(fitted.decompose(X))
-        assert is_tabulated(fitted) == (name == "tabulated")
-    assert_allclose(found[1].values, found[0].values, atol=1e-8)
-
-
 def chain(length, rng):
     """A chain of nodes with 2 to 4 states, and its tables."""
     states = rng.integers(2, 5, length)
@@ -174,9 +161,9 @@ def test_a_fully_observed_network_is_fitted_by_counting_and_drawn_from_its_table
         totals = counts.sum(1, keepdims=True)
         assert_allclose(fitted.params[f"{node}_table"], counts / totals)
         assert (np.abs(counts / totals - tables[node]) < 2.5 / np.sqrt(totals)).all()
-    held = known.sample(2000, random_state=0, given={"11": np.ones(2000, int)})
-    assert_array_equal(held["11"], 1)
-    assert_allclose(np.bincount(held["12"], minlength=tables[12].shape[1]) / 2000, tables[12][1], atol=0.05)
+    held = known.sample(2000, random_state=0, given={"0": np.ones(2000, int)})
+    assert_array_equal(held["0"], 1)
+    assert_allclose(np.bincount(held["1"], minlength=tables[1].shape[1]) / 2000, tables[1][1], atol=0.05)
 
 
 def test_a_state_that_underflows_on_the_way_still_wins():
@@ -190,3 +177,21 @@ def test_a_state_that_underflows_on_the_way_still_wins():
     log_joint = np.log(0.5) + np.log(tables[np.arange(items), :, codes]).sum(1)
     terms = fitted.decompose(X)
     assert_sums_to(terms, -logsumexp(log_joint, 1))
+
+
+def test_a_factorised_q_keeps_off_zeros_and_ends_where_no_block_can_gain():
+    rng = np.random.default_rng(4)
+    known, tables = chain(26, rng)
+    tables[7][0] = np.eye(tables[7].shape[1])[0]
+    model = known.model.with_q(fd.mean_field())
+    fitted = model.with_params({f"{i}_table": table for i, table in enumerate(tables)}, infer_tol=1e-15)
+    codes, X = chain_data(tables, rng)
+    X["6"][:] = X["7"][:] = X["25"][:] = np.nan
+    q = list(fitted.posterior(X, variables=list(X)[:-1]).values())
+    logs = [np.log(np.maximum(table, 1e-300)) + (table == 0) * -1e20 for table in tables]
+    for node in range(1, 24):
+        best = softmax(q[node - 1] @ logs[node] + q[node + 1] @ logs[node + 1].T, 1)
+        is_open = np.isnan(codes[:, node])
+        assert_allclose(q[node][is_open], best[is_open], atol=1e-6)
+    expected = q[0] @ logs[0] + sum(((q[i - 1] @ logs[i]) * q[i]).sum(1) for i in range(1, 25))
+    assert_allclose(fitted.free_energy(X), sum(xlogy(each, each).sum(1) for each in q) - expected)

@@ -61,7 +61,7 @@ def draw_samples(
 
 
 def _all_tables(schema: Schema, held: Collection[str]) -> list[tuple[str, Picked]]:
-    """If every variable that is not held has a packed table: these in the order of declaration, and their parameters."""
+    """If every variable that is not held has a packed table: these in their order, with their parameters."""
     graph, packs = schema.plan.graph, network_for(schema.plan, {}, np.float64).packs
     members = [member for pack in packs for member in pack.members.items()]
     by_variable = {table.factor.variable.name: (name, table) for name, member in members for table in member.tables}

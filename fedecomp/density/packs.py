@@ -8,13 +8,12 @@ are the table of one `Term`. So the M-step meets one parameter, one table and on
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import lax
@@ -23,7 +22,6 @@ from fedecomp.density.monomials import Atom, Monomial, Term
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.families import VALUE, Conjugate, Statistic
-from fedecomp.families.conjugates import Arrays
 from fedecomp.graph import Factor, Graph, Variable, form_of
 from fedecomp.graph.picks import picks
 from fedecomp.plan import Plan, products_of
@@ -58,19 +56,11 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """`members` is by name. The first one's name is the `leader`, which stands for all."""
+    """`members` is by name, and `draw_shape` is that of one draw of any of them."""
 
     family: Conjugate
+    draw_shape: tuple[int, ...]
     members: Mapping[str, Member]
-
-    @property
-    def leader(self) -> str:
-        return next(iter(self.members))
-
-    @property
-    def key(self) -> str:
-        """Under this name, `Parameters.moments` may hold the moments of all rows. They then replace the members'."""
-        return "*" + self.leader
 
     @cached_property
     def tables(self) -> list[Picked]:
@@ -82,14 +72,25 @@ class Pack:
         table = Atom(self._table, frozenset(self.members))
         return Term(self.tables[0].factor, (), (Monomial(1, (table,)),))
 
+    def joined_in(self, params: Parameters) -> list[str]:
+        """The members that these parameters hold under the first one's name; see `learning/m_step/packed.py`."""
+        absent = [name for name in self.members if name not in params.values]
+        if not absent:
+            return []
+        held = {name: params.values[name] for name in self.members if name in params.values}
+        return [next(name for name, value in held.items() if value.size > self.members[name].variable.size), *absent]
+
     def _table(self, scope: Scope) -> Tensor:
-        starts = np.cumsum([0, *(member.variable.size for member in self.members.values())])
-        by_member = zip(starts, self.members.values(), strict=False)
-        positions = np.concatenate([start + table.positions for start, member in by_member for table in member.tables])
+        joined = self.joined_in(scope.params)
+        apart = [name for name in self.members if name in scope.params.values and name not in joined[:1]]
+        sizes = {name: self.members[name].variable.size for name in (*joined, *apart)}
+        starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
+        positions = [starts[name] + table.positions for name, own in self.members.items() for table in own.tables]
         summands = []
-        for statistic, moment in zip(self.family.statistics, self.moments(scope), strict=True):
+        for statistic in self.family.statistics:
             weights = np.concatenate([table.weights[statistic] for table in self.tables])
-            summands.append(weights * take_rows(moment.ravel(), positions))
+            moments = _flat_moments(scope, [*joined[:1], *apart], statistic)
+            summands.append(weights * take_rows(moments, np.concatenate(positions)))
         return Tensor(sum(summands[1:], summands[0]), (CELLS,))
 
     def flattened(self, by_factor: Mapping[Factor, Tensor]) -> Tensor:
@@ -98,73 +99,39 @@ class Pack:
         parts = [np.transpose(tensor.data, list(map(tensor.dims.index, sizes))).ravel() for tensor, sizes in tensors]
         return Tensor(np.concatenate(parts), (CELLS,))
 
-    def moments(self, scope: Scope) -> Arrays:
-        """E[T] of all rows, for each statistic T of the family."""
-        params = scope.params
-        if self.key in params.moments:
-            return params.moments[self.key]
-        if params.moments.keys().isdisjoint(self.members):
-            values = self.joined({name: params.values[name] for name in self.members})
-            return tuple(statistic.apply(values) for statistic in self.family.statistics)
-        return tuple(
-            self.joined({name: scope.moment(name, statistic).data for name in self.members})
-            for statistic in self.family.statistics
-        )
+    def stacked(self, *arrays: Array) -> np.ndarray:
+        """On the host: some members' arrays as one, of (rows, the axes of one draw...)."""
+        return np.concatenate([np.asarray(array).reshape(-1, *self.draw_shape) for array in arrays])
 
-    def _row_shape(self, name: str) -> tuple[int, ...]:
-        """A member's shape as (rows, the axes of one draw...)."""
-        shape = self.members[name].variable.shape
-        batch_rank = len(shape) - self.family.event_dims
-        return (math.prod(shape[:batch_rank]), *shape[batch_rank:])
+    def unstacked(self, rows: Array, names: Sequence[str]) -> list[np.ndarray]:
+        variables = [self.members[name].variable for name in names]
+        parts = np.split(np.asarray(rows).ravel(), np.cumsum([variable.size for variable in variables[:-1]]))
+        return [part.reshape(variable.shape) for part, variable in zip(parts, variables, strict=True)]
 
-    def joined(self, arrays: Mapping[str, Array]) -> Array:
-        """Some members' arrays as one, of (rows, the axes of one draw...)."""
-        return lax.concatenate([lax.reshape(array, self._row_shape(name)) for name, array in arrays.items()], 0)
 
-    def split(self, rows: Array, names: Sequence[str]) -> dict[str, Array]:
-        """Undo `joined`."""
-        parts = lax.split(rows, [self._row_shape(name)[0] for name in names])
-        shapes = (self.members[name].variable.shape for name in names)
-        return {name: lax.reshape(part, shape) for name, part, shape in zip(names, parts, shapes, strict=True)}
+def _flat_moments(scope: Scope, names: Sequence[str], statistic: Statistic) -> Array:
+    """E[statistic] of these parameters, flattened and end to end. Points are joined first, which takes one kernel."""
 
-    def rows_of(self, rows: Array, names: Collection[str]) -> Array:
-        """From an array over all rows, those of some members."""
-        if len(names) == len(self.members):
-            return rows
-        chosen = np.repeat([name in names for name in self.members], [self._row_shape(n)[0] for n in self.members])
-        return take_rows(rows, np.flatnonzero(chosen))
+    def flat(arrays: Iterable[Array]) -> Array:
+        return lax.concatenate([lax.reshape(array, (array.size,)) for array in arrays], 0)
 
-    def as_one(self, scope: Scope, names: Sequence[str]) -> Parameters:
-        """Parameters in which the leader has the rows of all these members, for code that treats all draws alike."""
-        params, leader = scope.params, self.leader
-
-        def of_leader(arrays: Mapping[str, Array]) -> dict[str, Array]:
-            shapes = {name: self.members[name].variable.shape for name in names}
-            own = {n: arrays[n] if arrays[n].shape == s else jnp.broadcast_to(arrays[n], s) for n, s in shapes.items()}
-            return {**arrays, leader: self.joined(own)}
-
-        moments = dict(params.moments)
-        if self.key in moments or not moments.keys().isdisjoint(self.members):
-            moments[leader] = tuple(self.rows_of(moment, names) for moment in self.moments(scope))
-        return params._replace(
-            values=of_leader(params.values),
-            moments=moments,
-            locations=of_leader(params.locations),
-            scales=of_leader(params.scales),
-        )
+    if scope.params.moments.keys().isdisjoint(names):
+        return statistic.apply(flat(scope.params.values[name] for name in names))
+    return flat(scope.moment(name, statistic).data for name in names)
 
 
 def find_packs(plan: Plan) -> list[Pack]:
     """All parameters that can be packed, in the order of declaration."""
-    alike: dict[Hashable, dict[str, Member]] = {}
+    alike: dict[Hashable, tuple[Conjugate, tuple[int, ...], dict[str, Member]]] = {}
     for name, rule in plan.rule_of.items():
         if rule.method == "conjugate" and (member := _as_member(plan, name)):
             family, shape = plan.conjugates[name], member.variable.shape
             draw_shape = shape[len(shape) - family.event_dims :]
             prior = member.prior and member.prior.distribution
             key = family.name, draw_shape, id(member.variable.support), rule.posterior, prior
-            alike.setdefault(key, {})[name] = member
-    return [Pack(plan.conjugates[next(iter(members))], members) for members in alike.values()]
+            *_, members = alike.setdefault(key, (family, draw_shape, {}))
+            members[name] = member
+    return [Pack(*found) for found in alike.values()]
 
 
 def _as_member(plan: Plan, name: str) -> Member | None:
@@ -212,11 +179,3 @@ def _picked(graph: Graph, factor: Factor, name: str, family: Conjugate) -> Picke
         by_state[statistics[argument]] += coefficient * np.asarray(of_value)
     weights = {statistic: np.broadcast_to(weight, shape).ravel() for statistic, weight in by_state.items()}
     return Picked(factor, sizes, np.broadcast_to(positions.reshape(*shape[:-1], -1), shape).ravel(), weights)
-
-
-def packed_names(packs: Sequence[Pack], names: Collection[str]) -> Iterator[tuple[Pack, tuple[str, ...]]]:
-    """Each pack that holds any of these parameters, and those that it holds."""
-    wanted = set(names)
-    for pack in packs:
-        if held := tuple(name for name in pack.members if name in wanted):
-            yield pack, held

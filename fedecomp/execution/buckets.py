@@ -199,7 +199,7 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
             unpadded |= _unpadded(group, data)
         if len(data) == 1:
             size = depth = 1
-        elif small_job and workload.fits:
+        elif small_job and workload.fits and not network.packs:
             size, depth = _small_fit_shape(network, group, workload)
         else:
             size = _chunk_size(group.cells, len(group.samples) / workload.groups, lanes, small_job)

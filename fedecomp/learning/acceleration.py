@@ -168,7 +168,7 @@ class QuasiNewton:
     """
 
     def __init__(self, m_step: MStep) -> None:
-        self.variables = [m_step.plan.graph[name] for name in m_step.free]
+        self.variables = m_step.variables
         self.shapes = [support_of(variable.support).coordinate_shape(variable.shape) for variable in self.variables]
         self.ends = tuple(itertools.accumulate(map(math.prod, self.shapes)))
 

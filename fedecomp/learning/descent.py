@@ -121,6 +121,7 @@ class Descent:
         network, maximiser = self.network, self._expanded
         posteriors = run.posteriors or maximiser.m_step.no_posteriors(run.params)
         learned = Updated(run.params, jax.tree.map(np.asarray, posteriors), maximiser.m_step.first_memory())
+        learned = maximiser.m_step.joining.join(learned)
         is_coupled = network.iterative and sum(map(network.plan.has_entropy, network.hidden)) > 1
         repeats = np.array(_WARM_UP if is_coupled and not run.history else 1, np.int64)
         proposal = Proposal(learned, maximiser.acceleration.first_pace(), repeats=repeats)
@@ -147,7 +148,8 @@ class Descent:
 
     @property
     def run(self) -> Run:
-        (params, posteriors, _), statistics = self._state.best
+        learned, statistics = self._state.best
+        params, posteriors, _ = self._expanded.m_step.joining.split(learned)
         return replace(
             self._first_run,
             params=params,
@@ -267,7 +269,8 @@ class Descent:
         iteration = len(self.history) + (not proposal.repeats)
         if iteration:
             check_finite(self._maximiser, trial, iteration)
-        explain_free_energy(self.corpus, trial.params, trial.tables, iteration)
+        by_name = self._expanded.m_step.joining.split(proposal.learned)
+        explain_free_energy(self.corpus, by_name.params, trial.tables, iteration)
 
     def _after_rise(self, limits: Limits) -> Limits:
         """A plain step that raises the objective is undone and ends the run, unless that is rounding and `tol` is 0."""

@@ -7,14 +7,14 @@ factor runs in Python too, and calls compiled pieces with passes over the data b
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from fedecomp.density.network import Network
+from fedecomp.density.network import Network, Tables
 from fedecomp.density.state import Parameters
 from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
@@ -35,7 +35,6 @@ class Maximiser:
     """An `MStep` with its compiled code. It takes the same arguments.
 
     Attributes:
-        start_at, finish: `MStep`'s methods of these names, compiled.
         may_retry: Whether `with_differences` may succeed where this gives parameters that are not finite.
     """
 
@@ -51,8 +50,8 @@ class Maximiser:
         jit = functools.partial(parameter_jit, network.plan)
         self.m_step = m_step = MStep(network, fixed, far=far, by_differences=by_differences, expanded=expanded, jit=jit)
         self.acceleration = acceleration_for(m_step)
-        self.start_at = jit(m_step.start_at)
-        self.finish = jit(m_step.finish)
+        self._start_at = jit(m_step.start_at)
+        self._finish = jit(m_step.finish)
         self._whole = jit(m_step.update)
         self._separable_updates = {
             update: jit(functools.partial(m_step.apply, update))
@@ -71,6 +70,17 @@ class Maximiser:
     def with_differences(self) -> Maximiser:
         """The same rules, for where a gradient is not a number."""
         return Maximiser(self.network, self.fixed, self.m_step.far, by_differences=True, expanded=self.m_step.expanded)
+
+    def start_at(self, values: Mapping[str, Array], *scaling: Mapping[str, Array]) -> tuple[Parameters, Tables]:
+        """`MStep.start_at`, with all parameters by name."""
+        joining = self.m_step.joining
+        params, tables = self._start_at(*map(joining.join_arrays, (values, *scaling)))
+        return joining.split(Updated(params, {})).params, tables
+
+    def finish(self, updated: Updated, smoothing: Smoothing) -> Maximised:
+        """`MStep.finish`. The parameters may be joined or by name, and stay as they are."""
+        found = self._finish(self.m_step.joining.join(updated), smoothing)
+        return found._replace(params=updated.params, posteriors=updated.posteriors)
 
     def update(
         self,
@@ -95,8 +105,10 @@ class Maximiser:
     def step(
         self, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, expectation: Expectation
     ) -> Updated:
-        """An M-step on its own, with no memory of others."""
-        found = self.update(params, statistics, smoothing, expectation, self.m_step.first_memory())
+        """An M-step on its own, with no memory of others and with all parameters by name."""
+        joining = self.m_step.joining
+        joined = joining.join(Updated(params, {})).params
+        found = joining.split(self.update(joined, statistics, smoothing, expectation, self.m_step.first_memory()))
         if self.may_retry and not all(np.isfinite(np.asarray(value)).all() for value in found.params.values.values()):
             return self.with_differences.step(params, statistics, smoothing, expectation)
         return found
@@ -134,7 +146,9 @@ def maximiser_for(network: Network, fixed: frozenset[str], far: bool) -> Maximis
 def check_finite(maximiser: Maximiser, found: Maximised, iteration: int) -> None:
     """Raise if a parameter, or its prior, is not finite."""
     free, graph = maximiser.m_step.free, maximiser.network.graph
-    broken = [name for name, finite in zip(free, np.asarray(found.finite), strict=True) if not finite]
+    is_finite = zip(maximiser.m_step.variables, np.asarray(found.finite), strict=True)
+    leaders = {variable.name for variable, finite in is_finite if not finite}
+    broken = [name for name in free if maximiser.m_step.joining.leader_of.get(name, name) in leaders]
     if not broken and np.isfinite(np.asarray(found.energy)):
         return
     names = broken or free

@@ -18,10 +18,9 @@ from jax import lax
 from fedecomp.density.energy import batch_ones, expected_log_density
 from fedecomp.density.monomials import Density
 from fedecomp.density.network import Network
-from fedecomp.density.packs import packed_names
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Batch, Parameters, Posterior
-from fedecomp.learning.m_step.packed import packed_log_prior
+from fedecomp.learning.m_step.packed import declared_log_priors
 from fedecomp.learning.m_step.priors import Smoothing, default_log_prior
 from fedecomp.learning.m_step.update import Result, State
 from fedecomp.tensors import SAMPLE, Array, Tensor, contract
@@ -35,13 +34,14 @@ def nonseparable(network: Network, names: Sequence[str]) -> list[Density]:
 def log_prior(network: Network, names: Sequence[str], smoothing: Smoothing, params: Parameters) -> jax.Array:
     """E[log prior]: the declared priors that these parameters stand in, and their default ones."""
     scope = Scope(network.plan, params)
-    packed = sum(packed_log_prior(scope, *held, smoothing) for held in packed_names(network.packs, names))
-    names = [name for name in names if not any(name in pack.members for pack in network.packs)]
+    # A pack's leader answers for the members that are absent.
+    packed = declared_log_priors(scope, network.packs, names)
+    names = [name for name in names if name in params.values and name not in packed]
     priors = [density for density in network.touching(names) if density.factor.variable.shared]
     terms = [term for density in priors for term in density.terms]
     declared = sum(contract([term.table(scope), *batch_ones(term.factor)]).data for term in terms)
     default = sum(default_log_prior(scope, name, smoothing) for name in names)
-    return jnp.asarray(declared + default + packed, np.float64)
+    return jnp.asarray(declared + default + sum(packed.values()), np.float64)
 
 
 def log_joint_of_chunk(

@@ -1,98 +1,115 @@
-"""The M-step and the prior of a pack of like parameters: those of one conjugate parameter that has all their rows."""
+"""The free members of a pack as one parameter, for as long as EM works on them.
+
+The first of them *leads*: under its name, `Parameters` holds the draws of all as (rows, the axes of one draw...), and
+the others' names are absent. No two share a factor, and conjugate updates and priors treat all draws alike, so the
+leader's update is that of each. Joining and splitting are done on the host; compiled code meets few arrays.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedecomp.density.packs import Pack, packed_names
+from fedecomp.density.packs import Pack
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.families import VALUE
-from fedecomp.families.conjugates import Arrays
-from fedecomp.learning.m_step.conjugate import ConjugateUpdate
-from fedecomp.learning.m_step.priors import Smoothing, default_log_prior
-from fedecomp.learning.m_step.update import LogJoint, Uncertainty, Update, Updated, with_values
-from fedecomp.plan import Plan, products_of
+from fedecomp.graph import Variable
+from fedecomp.learning.m_step.update import Uncertainty, Updated
+from fedecomp.plan import products_of
 from fedecomp.tensors import Array
 
 
-class PackedUpdate(ConjugateUpdate):
-    """Updates the members `names` together. No two of them share a factor, so that is the same as one by one."""
+class Joining:
+    """Between parameters by name and joined ones. Without packs it changes nothing.
 
-    def __init__(self, plan: Plan, pack: Pack, names: tuple[str, ...]) -> None:
-        super().__init__(plan, pack.leader, plan.rule_of[pack.leader].posterior)
-        self.pack, self.names = pack, names
+    Attributes:
+        groups: By leader, its pack and the names that it stands for.
+        leader_of: By each of those names, its leader.
+    """
 
-    def _gradient(self, log_joint: LogJoint, params: Parameters) -> Arrays:
-        def of_moments(moments: Arrays) -> jax.Array:
-            return log_joint(params._replace(moments=params.moments | {self.pack.key: moments}))
+    def __init__(self, packs: Sequence[Pack], fixed: Collection[str]) -> None:
+        free = [(pack, [name for name in pack.members if name not in fixed]) for pack in packs]
+        self.groups = {names[0]: (pack, names) for pack, names in free if len(names) > 1}
+        self.leader_of = {name: leader for leader, (_, names) in self.groups.items() for name in names}
 
-        gradient = jax.grad(of_moments)(self.pack.moments(Scope(self.plan, params)))
-        return tuple(self.pack.rows_of(part, self.names) for part in gradient)
+    def is_led(self, name: str) -> bool:
+        return self.leader_of.get(name, name) != name
 
-    def _solve(self, params: Parameters, gradient: Arrays) -> Updated:
-        pack, names = self.pack, self.names
-        as_one, posteriors = super()._solve(pack.as_one(Scope(self.plan, params), names), gradient)
-        params = with_values(params, pack.split(as_one.values[pack.leader], names))
-        if not self.posterior:
-            return Updated(params, {})
+    def variable(self, variable: Variable) -> Variable:
+        """With the shape that it has while it is joined."""
+        if variable.name not in self.groups:
+            return variable
+        pack, names = self.groups[variable.name]
+        rows = sum(pack.members[name].variable.size for name in names) // math.prod(pack.draw_shape)
+        return replace(variable, shape=(rows, *pack.draw_shape))
 
-        def by_member(arrays: Arrays) -> dict[str, Arrays]:
-            parts = [pack.split(array, names) for array in arrays]
-            return {name: tuple(part[name] for part in parts) for name in names}
+    def join_arrays(self, by_name: Mapping[str, Array]) -> dict[str, Array]:
+        """The entries may also be tuples of arrays. Those that are joined already stay."""
+        joined = dict(by_name)
+        for leader, (pack, names) in self.groups.items():
+            if names[-1] in joined:
+                joined[leader] = jax.tree.map(pack.stacked, *(joined.pop(name) for name in names))
+        return joined
 
-        params = params._replace(moments=params.moments | by_member(as_one.moments[pack.leader]))
-        # Only the sum of E[log q] over the parameters is ever read, so the first member carries all of the pack's.
-        whole = posteriors[pack.leader]
-        shares = dict.fromkeys(names, 0.0) | {names[0]: whole.expected_log_q}
-        return Updated(params, {n: Uncertainty(shares[n], natural) for n, natural in by_member(whole.arrays).items()})
+    def split_arrays(self, joined: Mapping[str, Array]) -> dict[str, Array]:
+        by_name = dict(joined)
+        for leader, (pack, names) in self.groups.items():
+            if leader in joined and names[-1] not in joined:
+                arrays, structure = jax.tree.flatten(joined[leader])
+                by_member = zip(*(pack.unstacked(array, names) for array in arrays), strict=True)
+                by_name.update(zip(names, map(structure.unflatten, by_member), strict=True))
+        # In the order of a dict that has passed through compiled code.
+        return dict(sorted(by_name.items()))
+
+    def join(self, updated: Updated) -> Updated:
+        if not self.groups:
+            return updated
+        arrays = self.join_arrays({name: posterior.arrays for name, posterior in updated.posteriors.items()})
+        log_q = dict.fromkeys(arrays, 0.0)
+        for name, posterior in updated.posteriors.items():
+            log_q[self.leader_of.get(name, name)] += np.asarray(posterior.expected_log_q)
+        posteriors = {name: Uncertainty(log_q[name], arrays[name]) for name in arrays}
+        return Updated(Parameters(*map(self.join_arrays, updated.params)), posteriors, updated.memory)
+
+    def split(self, updated: Updated) -> Updated:
+        """Only the sum of E[log q] over the parameters is ever read, so the leader keeps all of its group's."""
+        if not self.groups:
+            return updated
+        arrays = self.split_arrays({name: posterior.arrays for name, posterior in updated.posteriors.items()})
+        log_q = {name: posterior.expected_log_q for name, posterior in updated.posteriors.items()}
+        posteriors = {name: Uncertainty(log_q.get(name, np.zeros(())), arrays[name]) for name in arrays}
+        return Updated(Parameters(*map(self.split_arrays, updated.params)), posteriors, updated.memory)
 
 
-def with_packs(plan: Plan, packs: Sequence[Pack], updates: Sequence[Update]) -> list[Update]:
-    """The updates, with those of each pack's members replaced by one."""
-    free = [name for update in updates for name in update.names]
-    packed = [PackedUpdate(plan, pack, names) for pack, names in packed_names(packs, free)]
-    replaced = {name for update in packed for name in update.names}
-    return [*(update for update in updates if replaced.isdisjoint(update.names)), *packed]
+def declared_log_priors(scope: Scope, packs: Sequence[Pack], names: Collection[str]) -> dict[str, Array | float]:
+    """By leader among `names` whose members have declared priors, the sum of their E[log prior]."""
+    groups = [(pack, joined) for pack in packs if (joined := pack.joined_in(scope.params))]
+    wanted = [(pack, joined) for pack, joined in groups if joined[0] in names and pack.members[joined[0]].prior]
+    return {joined[0]: _declared_log_prior(scope, pack, joined) for pack, joined in wanted}
 
 
-def are_finite(updates: Sequence[Update], params: Parameters) -> jax.Array:
-    """For each parameter of the updates, whether it is finite. The members of a pack are judged together."""
-    flags = [np.zeros(0, bool)]
-    for update in updates:
-        values = {name: params.values[name] for name in update.names}
-        if isinstance(update, PackedUpdate):
-            flags.append(jnp.full(len(values), jnp.isfinite(update.pack.joined(values)).all()))
-        else:
-            flags += [jnp.isfinite(value).all()[None] for value in values.values()]
-    return jnp.concatenate(flags)
+def _declared_log_prior(scope: Scope, pack: Pack, names: Sequence[str]) -> Array | float:
+    """The priors' family, with their constant arguments stacked like the draws."""
+    priors = [prior for name in names if (prior := pack.members[name].prior)]
 
+    def stacked(key: str) -> np.ndarray:
+        links = [(prior.arguments[key], prior.variable.shape) for prior in priors]
+        return pack.stacked(*(np.broadcast_to(link.program.constants[link.node], shape) for link, shape in links))
 
-def packed_log_prior(scope: Scope, pack: Pack, names: Sequence[str], smoothing: Smoothing) -> Array | float:
-    """E[log prior] of these members."""
-    as_one = Scope(scope.plan, pack.as_one(scope, names))
-    priors = {name: prior for name in names if (prior := pack.members[name].prior)}
-    if not priors:
-        return default_log_prior(as_one, pack.leader, smoothing)
-
-    def rows_of_argument(key: str) -> Array:
-        links = {name: prior.arguments[key] for name, prior in priors.items()}
-        constants = {name: link.program.constants[link.node] for name, link in links.items()}
-        return pack.joined({name: np.broadcast_to(x, scope.graph[name].shape) for name, x in constants.items()})
-
-    first = priors[names[0]]
-    arguments = {key: rows_of_argument(key) for key in first.arguments}
+    arguments, is_free = {key: stacked(key) for key in priors[0].arguments}, scope.free_entries(names[0])
     total: Array | float = 0.0
-    for coefficient, statistics in products_of(first):
+    for coefficient, statistics in products_of(priors[0]):
         factors = []
         for key, statistic in statistics.items():
             if key == VALUE:
-                factors.append(as_one.moment(pack.leader, statistic).data)
+                moment = scope.moment(names[0], statistic).data
+                factors.append(moment if is_free is None else jnp.where(is_free, moment, 0))
             else:
                 factors.append(statistic.apply(*(arguments[k] for k in ([key] if isinstance(key, str) else key))))
         total += coefficient * jnp.sum(math.prod(factors))

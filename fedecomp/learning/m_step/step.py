@@ -14,7 +14,7 @@ from fedecomp.learning.m_step.conjugate import ConjugateUpdate, expected_statist
 from fedecomp.learning.m_step.gradient import GradientUpdate
 from fedecomp.learning.m_step.limits import check_matrices, is_solved_exactly
 from fedecomp.learning.m_step.objective import SeparableObjective, log_prior, nonseparable
-from fedecomp.learning.m_step.packed import are_finite, with_packs
+from fedecomp.learning.m_step.packed import Joining
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.m_step.regression import RegressionUpdate
 from fedecomp.learning.m_step.regression_blocks import Jit, find_blocks, uncompiled
@@ -33,7 +33,7 @@ class Maximised(NamedTuple):
     Attributes:
         tables: The new parameters' tables, for the next E-step.
         energy: The parameters' own part of the free energy, E[log q] - E[log prior].
-        finite: For each of `MStep.free`, whether its value is finite.
+        finite: For each of `MStep.variables`, whether its value is finite.
     """
 
     params: Parameters
@@ -46,7 +46,8 @@ class Maximised(NamedTuple):
 class MStep:
     """The updates of all parameters that are not `fixed`.
 
-    It holds structure only. Its methods are pure functions of their arguments, and can be traced.
+    It holds structure only. Its methods are pure functions of their arguments, and can be traced. They take and
+    give parameters in which `joining` has joined each pack's. `variables` are the `free` ones in that form.
 
     Args:
         far: Whether some regressor lies far from zero, so that a regression's Hessian loses digits.
@@ -68,12 +69,14 @@ class MStep:
         self.network, self.plan = network, network.plan
         self.far, self.by_differences, self.expanded = far, by_differences, expanded
         check_matrices(self.plan, fixed)
+        self.joining = Joining(network.packs, fixed)
         self.updates: list[Update] = []
         for rule in self.plan.rules:
-            if names := tuple(name for name in rule.names if name not in fixed):
+            if names := tuple(name for name in rule.names if name not in fixed and not self.joining.is_led(name)):
                 self.updates.append(self._update_for(rule, names, jit))
-        self.updates = with_packs(self.plan, network.packs, self.updates)
-        self.free = [name for update in self.updates for name in update.names]
+        moved = [name for update in self.updates for name in update.names]
+        self.variables = [self.joining.variable(self.plan.graph[name]) for name in moved]
+        self.free = [*moved, *filter(self.joining.is_led, self.joining.leader_of)]
         self.is_separable = not nonseparable(network, self.free)
 
     def _update_for(self, rule: Rule, names: tuple[str, ...], jit: Jit) -> Update:
@@ -142,7 +145,7 @@ class MStep:
         params, posteriors, _ = updated
         expected_log_q = sum(posterior.expected_log_q for posterior in posteriors.values())
         energy = expected_log_q - log_prior(self.network, self.free, smoothing, params)
-        finite = are_finite(self.updates, params)
+        finite = jnp.array([jnp.isfinite(params.values[variable.name]).all() for variable in self.variables], bool)
         return Maximised(params, self.network.tables(params), posteriors, energy, finite)
 
     def start_at(
@@ -172,7 +175,7 @@ def at_points(
     moments = {}
     deviations: dict[str, Array] = {}
     for name, rule in plan.rule_of.items():
-        if not rule.posterior:
+        if not rule.posterior or name not in values:
             continue
         if name in plan.conjugates:
             moments[name] = expected_statistics(plan, params, name)
