@@ -151,7 +151,7 @@ def check(model, params, X, qs, draw=None, seed=0):
     judge.samples = X = possible_samples(judge, params, X, draw, rng)
     model, before = first_accepted(judge, model, qs, X), judge.evidence(params)
     # Gradient steps take the longest to compile, so most programs hold those parameters.
-    slow = [variable.name for variable in model.explain(X).variables if "L-BFGS" in variable.update]
+    slow = [variable.name for variable in model.explain(X).variables if "quasi-Newton" in variable.update]
     fixed = slow if rng.random() < 0.7 else []
     fitted = honest_fit(model, X, STEPS, init=params, fixed=fixed, random_state=0)
     after = judge.evidence(fitted.params)

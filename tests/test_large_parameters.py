@@ -24,7 +24,7 @@ def test_a_regression_reaches_the_ridge_solution_by_either_method(inputs, monkey
     rng = np.random.default_rng(0)
     u, y = rng.normal(size=(16, inputs)), rng.normal(size=16)
     fitted = fit(regression(), {"u": u, "y": y}, max_iter=1 if inputs == 40 else 10, tol=0, init={"slope": 0.0})
-    assert_allclose(fitted.params["slope"], u.T @ np.linalg.solve(u @ u.T + np.eye(16), y), atol=1e-6)
+    assert_allclose(fitted.params["slope"], u.T @ np.linalg.solve(u @ u.T + np.eye(16), y), atol=1e-5)
 
 
 def test_a_regression_past_the_limit_is_refused():

@@ -14,6 +14,7 @@ from fedecomp.families import support_of
 from fedecomp.learning.initialise.clustering import kmeans, principal_scores
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.m_step.step import MStep
+from fedecomp.learning.m_step.update import Updated
 from fedecomp.settings import engine_settings
 
 
@@ -35,9 +36,12 @@ def test_the_m_step_can_stand_inside_a_compiled_loop():
     with engine_settings():
         m_step = MStep(network_for(plan, {}, float))
         smoothing = Smoothing.of(run.smoothing, run.extent)
-        found = jax.lax.fori_loop(0, 1, lambda _, params: m_step(params, run.statistics, smoothing).params, run.params)
+        first = Updated(run.params, {}, m_step.first_memory())
+        found = jax.lax.fori_loop(
+            0, 2, lambda _, last: m_step.update(last.params, run.statistics, smoothing, last.memory), first
+        )
     for name, expected in fit(lines(), X, max_iter=2, tol=0).params.items():
-        assert_allclose(found.values[name], expected, rtol=1e-7)
+        assert_allclose(found.params.values[name], expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def _update(plan: Plan, name: str) -> str:
     if (rule := plan.rule_of.get(name)) is None:
         return ""
     if rule.method == "gradient":
-        return "Optax L-BFGS steps"
+        return "quasi-Newton steps"
     estimate = "posterior" if rule.posterior else "mode"
     if rule.method == "conjugate":
         return f"closed form, {plan.conjugates[name].name} {estimate}"

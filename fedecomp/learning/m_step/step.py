@@ -10,6 +10,7 @@ import numpy as np
 
 from fedecomp.density.network import Network, Tables
 from fedecomp.density.state import Parameters
+from fedecomp.learning.m_step.bounded import BoundedUpdate, bounding
 from fedecomp.learning.m_step.conjugate import ConjugateUpdate, expected_statistics
 from fedecomp.learning.m_step.gradient import GradientUpdate
 from fedecomp.learning.m_step.limits import check_matrices, is_solved_exactly
@@ -21,10 +22,6 @@ from fedecomp.learning.m_step.regression_blocks import Jit, find_blocks, uncompi
 from fedecomp.learning.m_step.update import Memory, Uncertainty, Update, Updated
 from fedecomp.plan import Plan, Rule
 from fedecomp.tensors import Array, Tensor
-
-# The evaluations that a gradient search may take in each M-step: on statistics, and as passes over the data.
-_TRIES = 30
-_PASSES = 10
 
 
 class Maximised(NamedTuple):
@@ -87,8 +84,8 @@ class MStep:
             if is_solved_exactly(self.plan, names, *members.shape):
                 twice = self.far and not self.has_hessian_of_counts(names)
                 return RegressionUpdate(self.network, names, members, rule.posterior, twice)
-        tries = _PASSES if nonseparable(self.network, names) else _TRIES
-        return GradientUpdate(self.network, names, tries, self.by_differences)
+        kind = BoundedUpdate if bounding(self.network, names) else GradientUpdate
+        return kind(self.network, names, self.by_differences)
 
     def has_hessian_of_counts(self, names: Sequence[str]) -> bool:
         """In residual form: whether states only select these parameters, and no regressor multiplies them.
@@ -102,7 +99,7 @@ class MStep:
 
     def first_memory(self) -> Memory:
         """What the first M-step of a run remembers. Every later one has the same keys, shapes and types."""
-        return {}
+        return {key: value for update in self.updates for key, value in update.first_memory().items()}
 
     def no_posteriors(self, params: Parameters) -> dict[str, Uncertainty]:
         """Zeros, in the shapes of the posteriors that an M-step gives."""

@@ -82,6 +82,10 @@ class Update(ABC):
     def __call__(self, objective: Objective, params: Parameters) -> Updated:
         """Raise L over these parameters, with all others held."""
 
+    def first_memory(self) -> Memory:
+        """The entries of the memory that are this rule's own, before its first step."""
+        return {}
+
     def advance(self, objective: Objective, params: Parameters, memory: Memory) -> Updated:
         """The same in a run of M-steps. A rule that remembers something reads and returns its own entries."""
         return self(objective, params)
