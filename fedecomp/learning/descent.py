@@ -200,7 +200,8 @@ class Descent:
         is_looped = self.corpus.small_job is not None and not (self._form.residual and self.network.iterative)
         state = self._in_loop(limits) if is_looped else self._on_executor(limits)
         new_steps = int(state.record.steps) - len(self.history)
-        self._state = state
+        # `needs_pass` computes with it, and each operation on a JAX array would be compiled.
+        self._state = state._replace(proposal=state.proposal._replace(repeats=np.asarray(state.proposal.repeats)))
         self.history += state.record.recent[RECENT - new_steps :].tolist()
 
     def _in_loop(self, limits: Limits) -> State:
