@@ -9,11 +9,11 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from stepping import count_steps
 
 import fedecomp as fd
 from fedecomp import models, storage
 from fedecomp.execution.passes import Expectation
-from fedecomp.learning.em import Trainer
 
 COUNTS = np.random.default_rng(0).poisson(2.0, size=(30, 5))
 START = {"words": np.random.default_rng(1).dirichlet(np.ones(5), 2)}
@@ -36,8 +36,7 @@ def main(folder, address, rank):
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    share, step, steps = COUNTS[10:] if rank else COUNTS[:10], Trainer._step, []
-    Trainer._step = lambda *arguments: steps.append(None) or step(*arguments)
+    share, steps = COUNTS[10:] if rank else COUNTS[:10], count_steps(pytest.MonkeyPatch())
     own, pending, older = (folder / f"fit.process{rank}{end}" for end in ("", ".pending", ".older"))
 
     def fit(max_iter, X=share, **options):

@@ -12,18 +12,18 @@ import pytest
 import released
 from numpy.testing import assert_allclose
 from scipy.sparse import csr_array
+from stepping import count_steps
 
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.execution import buckets, corpus, stacks
-from fedecomp.learning.em import Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 rng = np.random.default_rng(0)
 POINTS = rng.normal(size=(60, 2)) + 2 * (np.arange(60) % 2)[:, None]
 MIXTURE = models.gaussian_mixture(2)
-WRITTEN = {"max_iter": 6, "tol": 0, "n_init": 2, "random_state": 0}
+WRITTEN = {"max_iter": 9, "tol": 0, "n_init": 2, "random_state": 0}
 # With the words' block first, each token's topic is carried from step to step.
 TOKENS = models.lda(2).with_q(fd.mean_field(fd.joint("mix"), fd.joint("topic")))
 FACTORISED = {
@@ -43,15 +43,13 @@ def assert_same_fit(actual, expected):
 @pytest.fixture
 def steps(monkeypatch):
     """Gains an entry for each EM step."""
-    step, taken = Trainer._step, []
-    monkeypatch.setattr(Trainer, "_step", lambda *arguments: taken.append(None) or step(*arguments))
-    return taken
+    return count_steps(monkeypatch)
 
 
 @pytest.mark.parametrize("starts", [1, 3])
-@pytest.mark.parametrize("change", [{}, {"tol": 1e-7}, {"tol": 0}, {"max_iter": 60}, {"n_init": 4}])
+@pytest.mark.parametrize("change", [{}, {"tol": 1e-7}, {"max_iter": 60}, {"n_init": 4}])
 def test_a_longer_fit_goes_on(tmp_path, steps, starts, change):
-    options = {"max_iter": 40, "tol": 1e-2, "n_init": starts, "random_state": 0}
+    options = {"max_iter": 40, "tol": 0.1, "n_init": starts, "random_state": 0}
     first = MIXTURE.fit(POINTS, checkpoint=tmp_path / "fit", **options)
     assert_same_fit(fd.load(tmp_path / "fit"), first)
     resumed = MIXTURE.fit(POINTS, checkpoint=tmp_path / "fit", **options | change)

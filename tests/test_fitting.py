@@ -10,11 +10,11 @@ from oracles import forward_gaussian
 from scipy import sparse
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
+from stepping import count_steps
 
 import fedecomp as fd
 from fedecomp import models
 from fedecomp.api import decompose_all, free_energy_all
-from fedecomp.learning.em import Trainer
 
 HMM, MIXTURE = CASES["gaussian_hmm"], CASES["gaussian_mixture"]
 FORWARD = np.eye(3, dtype=bool) | np.eye(3, k=1, dtype=bool)
@@ -158,15 +158,7 @@ def test_the_start_finds_the_topics_of_short_documents_over_many_words(model):
 
 
 def test_groups_that_are_fitted_side_by_side_stop_at_an_error(monkeypatch):
-    X, steps, step = np.random.default_rng(0).normal(size=(240, 2)), [], Trainer._step
-
-    def failing(*arguments):
-        steps.append(None)
-        if len(steps) == 60:
-            raise KeyboardInterrupt
-        return step(*arguments)
-
-    monkeypatch.setattr(Trainer, "_step", failing)
+    X, steps = np.random.default_rng(0).normal(size=(240, 2)), count_steps(monkeypatch, interrupt_at=50)
     with pytest.raises(KeyboardInterrupt):
         models.gaussian_mixture(2).fit_groups(X, np.arange(240).reshape(12, 20), max_iter=50, tol=0)
     assert len(steps) < 300

@@ -16,8 +16,8 @@ from scipy.special import logsumexp, softmax
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.execution.passes import Expectation
 from fedecomp.learning import em
+from fedecomp.learning.descent import Snapshot
 
 rng = np.random.default_rng(0)
 STEPS = np.arange(40.0)[:, None]
@@ -270,7 +270,7 @@ def test_the_residual_form_takes_the_same_steps_as_expanded_squares(monkeypatch)
     X = {"u": rng.normal(size=(20, 2)), "y": rng.normal(size=(20, 3))}
     X["y"][np.arange(20), np.arange(20) % 3] = np.nan
     expanded = fit(robust_regression(), X, max_iter=3, tol=0)
-    monkeypatch.setattr(em, "Expectation", lambda corpus, sweeps, *_, **__: Expectation(corpus, sweeps, True))
+    monkeypatch.setattr(em, "Snapshot", lambda beliefs: Snapshot(beliefs, residual=True))
     residual = fit(robust_regression(), X, max_iter=3, tol=0)
     assert_allclose(residual.history, expanded.history, 1e-9)
     assert_same_params(residual.params, expanded.params, 1e-7)

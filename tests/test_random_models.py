@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from numpyro.distributions import Categorical, Normal, constraints
 from random_programs import DRAWS, EMISSIONS, random_program
+from stepping import raise_step
 
 import fedecomp as fd
-from fedecomp.learning.em import Trainer
 
 # What users write, as patterns in a program's source.
 FEATURES = {
@@ -85,21 +85,6 @@ def test_a_wrong_free_energy_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("rise", [1e-6, 1.0])
 def test_a_rise_of_the_objective_is_caught(monkeypatch, rise):
-    """The third step ends `rise` above the second."""
-    expect, maximise, parts = Trainer.expect, Trainer.maximise, {}
-
-    def noting(self, *args):
-        found = maximise(self, *args)
-        parts["parameters"] = float(found.energy)
-        return found
-
-    def rising(self, expectation, shared, tables, iteration):
-        totals = expect(self, expectation, shared, tables, iteration)
-        if iteration == 2:
-            parts["second"] = float(totals.energy) + parts["parameters"]
-        return totals._replace(energy=parts["second"] + rise - parts["parameters"]) if iteration == 3 else totals
-
-    monkeypatch.setattr(Trainer, "maximise", noting)
-    monkeypatch.setattr(Trainer, "expect", rising)
+    raise_step(monkeypatch, 3, rise)
     with pytest.raises(AssertionError, match=r"warns|rose"):
         check_mixture()

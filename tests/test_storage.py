@@ -13,10 +13,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Categorical, Normal
 from numpyro.distributions.constraints import positive, simplex
 from scipy.special import logsumexp
+from stepping import count_steps
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.learning.em import Trainer
 
 VERSION_1 = Path(__file__).with_name("files") / "version1.fedecomp"
 WORDS = ["abba", "cab", "abcabc", "bb", "acca"]
@@ -133,20 +133,12 @@ def test_version_1_opens():
 def test_an_interrupted_fit_resumes_to_the_same_result(tmp_path, monkeypatch, stop):
     options = {"max_iter": 6, "tol": 0, "n_init": 2, "random_state": 0}
     whole, path = models.lda(2).fit(COUNTS, **options), tmp_path / "checkpoint"
-    step, calls = Trainer._step, []
-
-    def interrupted(*args):
-        calls.append(None)
-        if len(calls) == stop + 1:
-            raise KeyboardInterrupt
-        return step(*args)
-
-    monkeypatch.setattr(Trainer, "_step", interrupted)
+    steps = count_steps(monkeypatch, interrupt_at=stop)
     with pytest.raises(KeyboardInterrupt):
         models.lda(2).fit(COUNTS, checkpoint=path, **options)
     assert fd.load(path).n_iter == 3
     resumed = models.lda(2).fit(COUNTS, checkpoint=path, **options)
-    assert len(calls) == 13
+    assert len(steps) == 12
     assert_allclose(resumed.history, whole.history, rtol=1e-12)
     assert_allclose(resumed.params["words"], whole.params["words"], rtol=1e-10)
 
