@@ -83,14 +83,23 @@ def test_a_plateau_is_not_taken_for_the_end():
 
 
 @pytest.mark.parametrize("name", ["plsa", "lda"])
-def test_momentum_takes_topics_further_than_plain_steps(name):
+def test_momentum_takes_topics_further_than_twice_the_plain_steps(name):
+    case = CASES[name]
+    start = {"words": 0.1 * case.params["words"] + 0.9 / 9}
+    fitted = fit(case.model, case.train, init=start, max_iter=20)
+    assert fitted.history[-1] < fit(case.model, case.train, init=start, tol=0, max_iter=40).history[-1]
+
+
+def test_a_factorised_q_that_has_converged_gains_nothing_by_starting_afresh():
+    rng, model = np.random.default_rng(3), CASES["plsa"].model
     counts = np.array([rng.multinomial(40, p) for p in simplex(rng, 64, 3, concentration=1) @ simplex(rng, 3, 9)])
-    fitted = fit(CASES[name].model, counts, n_init=1)
-    plain = fit(CASES[name].model, counts, tol=0, max_iter=2 * fitted.n_iter)
-    assert fitted.converged and fitted.history[-1] < plain.history[-1] + 0.01
+    for seed in range(5):
+        fitted = fit(model, counts, n_init=1, random_state=seed)
+        further = fit(model, counts, init=fitted.params, tol=0)
+        assert fitted.converged and further.history[-1] > fitted.history[-1] - 0.5
 
 
-@pytest.mark.parametrize("name", ["gaussian_hmm", "bayesian_gaussian_mixture", "factorial_hmm", "input_output_hmm"])
+@pytest.mark.parametrize("name", ["categorical_hmm", "bayesian_gaussian_mixture", "lda", "input_output_hmm"])
 def test_the_loop_and_the_executor_take_the_same_steps(name, monkeypatch):
     case = CASES[name]
     options = [{"tol": 0, "max_iter": 70}, {"tol": 1e-9, "max_iter": 7, "n_init": 1}]

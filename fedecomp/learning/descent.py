@@ -168,6 +168,11 @@ class Descent:
         self.advance(0, 0)
         return float(self._state.record.objective)
 
+    def follow(self, history: Sequence[float]) -> None:
+        """Become the sequel to a run with this history. Own steps that lie no lower than its end are left out."""
+        self.history = [*history, *(objective for objective in self.history if objective < history[-1])]
+        self._state = self._state._replace(record=Record.of(self.history)._replace(left=np.array(np.inf)))
+
     def advance(self, steps: int, tol: float) -> None:
         """Go on until there are `steps` steps in all, or less than `tol` nats are left to gain."""
         self.advance_to(Limits.of(steps, tol, self.corpus.extent))

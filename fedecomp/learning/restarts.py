@@ -15,6 +15,9 @@ from fedecomp.learning.search import search
 from fedecomp.learning.stopping import RECENT
 
 _QUIET_SECONDS = 3
+# A fresh Q gets this many steps in which to gain this many nats.
+_FRESH_STEPS = 100
+_CLEAR_GAIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -81,4 +84,24 @@ def _to_the_end(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Pro
 
         reports_each_step = report is not None and not options.checkpoint_every
         descent.advance_to(trainer.limits, tell, 1 if reports_each_step else RECENT)
+        while (lower := _with_fresh_q(trainer, descent)) is not None:
+            descent = lower
+            descent.advance_to(trainer.limits, tell, 1 if reports_each_step else RECENT)
     return descent.run
+
+
+def _with_fresh_q(trainer: Trainer, descent: Descent) -> Descent | None:
+    """A factorised Q that is carried along has local optima of its own, such as a topic that a document lost early on.
+
+    So a run that has converged tries its parameters with a fresh Q, and goes on from there if that leads lower.
+    """
+    run = descent.run
+    steps_left = int(trainer.limits.steps) - len(run.history)
+    if not trainer.network.iterative or run.stop_reason != "converged" or not steps_left:
+        return None
+    fresh = trainer.descent(run.params)
+    fresh.advance(min(steps_left, _FRESH_STEPS), trainer.options.tol)
+    if not fresh.objective < descent.objective - _CLEAR_GAIN:
+        return None
+    fresh.follow(run.history)
+    return fresh
