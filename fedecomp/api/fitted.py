@@ -102,9 +102,10 @@ class Fitted(Generic[ModelType]):
     def stop_reason(self) -> StopReason:
         """Why learning ended.
 
-        "converged": a step gained less than `tol`. "max_iter": the steps ran out. "objective rose": a step raised the
-        objective beyond rounding, and was undone. "unfinished": this is a checkpoint of a fit that was still going.
-        "partial_fit" and "with_params": it came from that call, which tests no convergence.
+        "converged": less than `tol` is left to gain. "negligible gain": a large fit still gains, but too little to
+        matter. "max_iter": the steps ran out. "objective rose": a step raised the objective beyond rounding, and was
+        undone. "unfinished": this is a checkpoint of a fit that was still going. "partial_fit" and "with_params": it
+        came from that call, which tests no convergence.
         """
         return self._run.stop_reason
 
