@@ -18,6 +18,7 @@ import numpy as np
 import fedecomp as fd
 from benchmarks import iteration, peer_steps, synthetic
 from benchmarks.harness import (
+    CLOCKS,
     Row,
     Settings,
     best_time,
@@ -128,8 +129,9 @@ def nine_classes(settings: Settings) -> Iterator[Row]:
     yield {**work, **_times((first, later, warm), "hmmlearn", seconds), **accuracies}
 
 
-def _import_time(module: str) -> float:
-    program = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+def _import_time(module: str, settings: Settings) -> float:
+    now = f"time.{CLOCKS[settings.clock].__name__}()"
+    program = f"import time; start = {now}; import {module}; print({now} - start)"
     return min(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(3))
 
 
@@ -138,8 +140,8 @@ def imports(settings: Settings) -> Iterator[Row]:
     for package in (fd, models):
         compileall.compile_dir(Path(package.__file__).parent, quiet=1)
     peers = {} if settings.peers == "none" else {"NumPyro": "numpyro", "hmmlearn": "hmmlearn.hmm"}
-    times = {name: _import_time(module) for name, module in peers.items()}
-    yield comparison("`import fedecomp`", _import_time("fedecomp"), times)
+    times = {name: _import_time(module, settings) for name, module in peers.items()}
+    yield comparison("`import fedecomp`", _import_time("fedecomp", settings), times)
 
 
 def network(nodes: int, settings: Settings) -> Iterator[Row]:

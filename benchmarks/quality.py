@@ -48,13 +48,13 @@ def log_likelihood(problem: Problem, params: Params) -> float:
 
 
 def _beside_peers(label: str, problem: Problem, seed: int) -> Iterator[Row]:
-    """A peer's first fit imports the library, so it is timed again unless that would take long."""
+    """A peer's first fit imports the library, so it is timed again."""
     our_seconds, fit = timed(problem.model.fit, problem.X, random_state=seed, progress=False)
     ours = log_likelihood(problem, fit.params)
     for name, their_fit in problem.peers.items():
         try:
             seconds, params = timed(their_fit)
-            if seed == 0 and seconds < 5:
+            if seed == 0:
                 seconds, _ = timed(their_fit)
             lead = number(ours - log_likelihood(problem, params))
         except (ImportError, ValueError, ArithmeticError, RuntimeError) as error:
