@@ -43,7 +43,12 @@ def compare(
     """One row for `model`, and one for its respelling. `--peers fastest` leaves out the `slow` peers."""
     ours = our_iteration(model(states), X, settings, **options)
     peers = {"all": {**fast, **(slow or {})}, "fastest": fast, "none": {}}[settings.peers]
-    times = {name: per_iteration(prepare(X, states), settings) for name, prepare in peers.items()}
+    times = {}
+    for name, prepare in peers.items():
+        try:
+            times[name] = per_iteration(prepare(X, states), settings)
+        except ModuleNotFoundError:
+            yield {"Work": work, "Peer that is not installed": name}
     yield comparison(work, ours, times)
     if respelling:
         yield comparison(f"{work}, respelled", our_iteration(respelling(states), X, settings, **options), times)
