@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fedecomp.density.network import Network
 from fedecomp.density.state import Batch
 from fedecomp.execution import compiler
 from fedecomp.execution.compiler import Effort
@@ -38,6 +39,12 @@ def parameter_jit(plan: Plan, function: Callable[..., Result]) -> Callable[..., 
     else:
         effort = Effort.FULL
     return Compiled(function, compiler.options(effort))
+
+
+def sweep_effort(network: Network) -> Effort:
+    """For a kernel that sweeps. Where all tables are packed it only gathers rows, which no effort makes faster."""
+    is_all_packed = network.packs and len(network.terms) == len(network.packs)
+    return Effort.LOW if is_all_packed else Effort.FULL
 
 
 def inline_jit(function: Callable[..., Any]) -> Callable[..., Any]:

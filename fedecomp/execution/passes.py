@@ -19,7 +19,7 @@ from fedecomp.execution.carried import Carried, StackedQ
 from fedecomp.execution.compiler import Effort
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.executor import Attempt, Checks, Form, Job, Placed, Totals, execute, fall_back
-from fedecomp.execution.kernels import Kernel, PyTree, Stack
+from fedecomp.execution.kernels import Kernel, PyTree, Stack, sweep_effort
 from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, add_trees
 from fedecomp.execution.windows import read_seams
@@ -54,7 +54,7 @@ class _Kernels:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.begin = Kernel(self._begin, Effort.LOW)
-        self.step = Kernel(self._step)
+        self.step = Kernel(self._step, sweep_effort(network))
         self.seed = Kernel(self._seed, Effort.LOW)
 
     def _begin(self, chunk: Batch, _: None, params: Parameters, tables: Tables) -> tuple[None, Posterior]:

@@ -21,7 +21,7 @@ from fedecomp.density.state import Batch, Parameters, Posterior
 from fedecomp.errors import NumericalError
 from fedecomp.execution.cache import cached
 from fedecomp.execution.executor import Attempt, Checks, Form, Job, Outcome, Placed, Totals, execute
-from fedecomp.execution.kernels import Kernel, PyTree, parameter_jit
+from fedecomp.execution.kernels import Kernel, PyTree, parameter_jit, sweep_effort
 from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, by_sample
 from fedecomp.execution.windows import read_seams
@@ -97,7 +97,7 @@ def _converging(network: Network) -> Kernel:
         found = converge(network, network.scope(params, tables, chunk), mode, sweeps, tolerance, starts)
         return None, (found.posterior, ~found.in_range)
 
-    return Kernel(run)
+    return Kernel(run, sweep_effort(network))
 
 
 def _detail_for(reader: Reader | None) -> Detail:
@@ -126,7 +126,7 @@ def _reading(network: Network, reader: Reader | None) -> Kernel:
             scope = sweep(network, scope, "max").scope
         return None, (checks, _Answer(energy, None if reader is None else reader(network, scope)))
 
-    return Kernel(run)
+    return Kernel(run, sweep_effort(network))
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from fedecomp.graph.links import Link
 from fedecomp.graph.opening import opened
 from fedecomp.graph.program import Interval, Program
 from fedecomp.graph.reads import Read, reads
-from fedecomp.graph.references import current, is_lagged, with_references
+from fedecomp.graph.references import current, lagged, with_references
 from fedecomp.settings import engine_settings
 from fedecomp.tensors import SAMPLE, is_plate, plate_dim
 
@@ -181,14 +181,14 @@ class Graph:
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
-        return {name: rank for rank, name in enumerate(self.variables)}
+        return {name: rank for rank, name in enumerate([*map(lagged, self.variables), *self.variables])}
 
     def __getitem__(self, name: str) -> Variable:
         return self.variables[current(name)]
 
     def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
         """These names, each once. References come first, and each kind is in the order of declaration."""
-        return tuple(sorted(set(names), key=lambda name: (not is_lagged(name), self._ranks[current(name)])))
+        return tuple(sorted(set(names), key=self._ranks.__getitem__))
 
     @cached_property
     def touching(self) -> dict[str, list[Factor]]:

@@ -6,8 +6,9 @@ factor for each latent, and joins neighbours for as long as the result stays che
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from fedecomp import language
@@ -20,6 +21,8 @@ from fedecomp.plan.neighbours import components, factors_of, is_temporal, member
 # A joint factor is cheap up to this many cells for each element, or up to this multiple of its variables' own.
 _CHEAP_CELLS = 2**15
 _CHEAP_MULTIPLE = 4
+# Each try at joining costs an elimination. So a large model tries several pairs at once, one more for this many names.
+_NAMES_PER_STRIDE = 32
 
 
 class Resolved(NamedTuple):
@@ -60,21 +63,38 @@ def _join_greedily(request: Request, names: Sequence[str]) -> list[tuple[str, ..
     graph = request.graph
     alone = {name: block.cost for name in names if (block := _exact_or_none(request, [name]))}
 
-    def is_cheap(group: Sequence[str]) -> bool:
+    @functools.cache
+    def is_cheap(group: tuple[str, ...]) -> bool:
         block = _exact_or_none(request, group)
         limit = max(_CHEAP_CELLS, _CHEAP_MULTIPLE * sum(alone[name] for name in group))
         return block is not None and block.cost <= limit
 
-    if is_cheap(list(alone)):
+    if is_cheap(tuple(alone)):
         return components(graph, alone)
     group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in alone}
-    tried = set()
-    for a, b in _neighbour_pairs(graph, alone):
-        joined = graph.ordered(group_of[a] + group_of[b])
-        if group_of[a] != group_of[b] and joined not in tried and is_cheap(joined):
-            group_of.update(dict.fromkeys(joined, joined))
-        tried.add(joined)
+    pairs, stride = _neighbour_pairs(graph, alone), 1
+    while pairs := [(a, b) for a, b in pairs if group_of[a] is not group_of[b]]:
+        joined = _joined(graph, group_of, pairs[:stride])
+        if all(map(is_cheap, joined)):
+            group_of.update({name: group for group in joined for name in group})
+            stride = min(2 * stride, 1 + len(names) // _NAMES_PER_STRIDE)
+        elif stride > 1:
+            stride //= 2
+        else:
+            del pairs[0]
     return list(dict.fromkeys(group_of.values()))
+
+
+def _joined(
+    graph: Graph, group_of: Mapping[str, tuple[str, ...]], pairs: Sequence[tuple[str, str]]
+) -> list[tuple[str, ...]]:
+    """The groups that these pairs make of those that they touch."""
+    groups: list[set[str]] = []
+    for a, b in pairs:
+        touched = [group for group in groups if a in group or b in group]
+        groups = [group for group in groups if group not in touched]
+        groups.append({*group_of[a], *group_of[b]}.union(*touched))
+    return list(map(graph.ordered, groups))
 
 
 def _neighbour_pairs(graph: Graph, names: Collection[str]) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from fedecomp.errors import DeclarationError
-from fedecomp.graph import Graph, current, is_lagged, lagged
+from fedecomp.graph import Graph, current, is_lagged, lagged, with_references
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class _Eliminator:
     def __init__(self, graph: Graph, names: Sequence[str], scopes: Iterable[Collection[str]]) -> None:
         self.graph = graph
         self.neighbours: dict[str, set[str]] = {name: set() for name in names}
+        self.has_plates = any(graph[name].plates for name in names)
+        self.states = {either: graph[name].states for name in names for either in with_references(name)}
         for scope in scopes:
             self._check_steps(scope)
             moved = settle_lag(graph, scope)
@@ -67,10 +69,12 @@ class _Eliminator:
             self.neighbours.setdefault(name, set()).update(clique - {name})
 
     def cells(self, names: Iterable[str]) -> int:
-        return math.prod(self.graph[name].states for name in names)
+        return math.prod(map(self.states.__getitem__, names))
 
     def _check_steps(self, clique: Collection[str]) -> None:
         """A table that looks a step back is moved along that plate whole, so all that varies there moves with it."""
+        if not self.has_plates:
+            return
         for past, other in itertools.product(filter(is_lagged, sorted(clique)), sorted(clique)):
             plates, others = self.graph[past].plates, self.graph[other].plates
             if plates[-1] in others and others != plates:
@@ -97,12 +101,14 @@ class _Eliminator:
         """Sum these variables out."""
         gone = {*names, *map(lagged, names)} if chain else set(names)
         separator = set().union(*(self.neighbours.pop(name) for name in gone)) - gone
-        for name in self.graph.ordered(separator):
-            self._check_nested(names[0], name, chain)
+        ordered = self.graph.ordered(separator)
+        for name in ordered:
+            if self.has_plates:
+                self._check_nested(names[0], name, chain)
             self.neighbours[name] -= gone
         self._check_steps(separator)
         self._connect(separator)
-        return Step(tuple(names), self.graph.ordered(separator), chain, self.cells(gone | separator))
+        return Step(tuple(names), ordered, chain, self.cells(gone | separator))
 
     def _remove_singly(self, names: Sequence[str], greedy: bool) -> list[Step]:
         """In this order, or if `greedy`, always the one with the smallest separator."""

@@ -23,10 +23,14 @@ def components(graph: Graph, names: Iterable[str]) -> list[tuple[str, ...]]:
     """Split variables into groups that share no factor."""
     group_of = {name: {name} for name in names}
     for factor in factors_of(graph, group_of):
-        merged = set().union(*(group_of[current(name)] for name in members(factor, group_of)))
-        group_of.update(dict.fromkeys(merged, merged))
-    leaders = [name for name in graph.ordered(group_of) if name == min(group_of[name])]
-    return [graph.ordered(group_of[name]) for name in leaders]
+        groups = [group_of[current(name)] for name in members(factor, group_of)]
+        largest = max(groups, key=len)
+        for group in groups:
+            if group is not largest:
+                largest |= group
+                group_of.update(dict.fromkeys(group, largest))
+    leaders = map(min, {id(group): group for group in group_of.values()}.values())
+    return [graph.ordered(group_of[name]) for name in graph.ordered(leaders)]
 
 
 def is_temporal(graph: Graph, names: Collection[str]) -> bool:
