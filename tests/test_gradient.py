@@ -13,6 +13,8 @@ from scipy import optimize, stats
 from scipy.special import expit, log_expit, log_softmax
 
 import fedecomp as fd
+from fedecomp.execution.compiler import Effort, options
+from fedecomp.execution.executables import Compiled
 from fedecomp.learning.m_step.quasi_newton import COARSE, QuasiNewton
 from fedecomp.settings import engine_settings
 
@@ -20,7 +22,7 @@ from fedecomp.settings import engine_settings
 @functools.cache
 def rule_for(size):
     rule = QuasiNewton(size, np.dtype(float), COARSE)
-    return rule, jax.jit(rule.advance)
+    return rule, Compiled(rule.advance, options(Effort.LEAST))
 
 
 def searches(losses, position):
@@ -77,7 +79,8 @@ def test_two_evaluations_follow_a_loss_that_drifts(size):
     u, first, last = regressors(rng, size), *rng.normal(size=(2, size)) / size**0.5
     losses = [logistic(u, expit(u @ (last + 0.3 * 0.8**step * first))) for step in range(30)]
     position, counts = searches(losses, np.zeros(size))
-    assert np.mean(counts[1:]) < 2.5
+    survey, *others = sorted(counts[1:], reverse=True)
+    assert survey < size + 15 and np.mean(others) < 2.3
     assert losses[-1](position)[0] < least(losses[-1], size) + 0.01
 
 

@@ -6,11 +6,14 @@ Accepted or not, its gradient corrects B, so no line search is needed.
 
 B is handed from one search to the next, since EM changes the loss only a little between them. Such a *warm* search
 evaluates the origin and one trial, and goes on only while much is left to gain. A *cold* one has no B. It measures one
-by a survey, and runs until it has converged. There are two more reasons for a survey:
+by a survey, and runs until it has converged. A survey is also taken in these cases:
 
 - Each trial uses up to one unit of *patience*, by how badly B foretold its gradient, and none is left. Patience starts
   at the cost of a survey and doubles with each, so surveys soon cost little also if the curvature never settles.
-- The search seems to have converged for the first time. A B from far away may be too small to show what is left.
+- The search seems to have converged, after a trial that more than halved the loss. The curvature may have fallen with
+  it, and left B too small to show what there is to gain.
+- Only the diagonal has been measured so far, and a cold search drags on, or EM has nearly stopped. Nearly collinear
+  regressors, such as years and an offset, may hide a large gain from a diagonal.
 
 All of this is one loop with a single evaluation in each turn, so that the loss is compiled once.
 """
@@ -39,8 +42,10 @@ _MOST_FLATTENING = 10.0
 _MOST_STIFFENING = 30.0
 _WARM_TRIALS = 12
 _COLD_TRIALS = 60
-# Up to this many coordinates, the first survey measures the whole Hessian. For more, the diagonal has to fail first.
+# Up to this many coordinates, the first survey measures the whole Hessian. For more, only its diagonal.
 _FEW = 32
+# EM has nearly stopped if a warm search begins with a promise of fewer nats than these.
+_NEARLY_STOPPED = 0.01
 # A loss above this holds some weight times log 0.
 SWAMPED = -LOG_ZERO * 1e-12
 
@@ -69,11 +74,11 @@ class Point(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """What decides when to survey: the patience that is left, the surveys so far, and whether B has been checked."""
+    """What decides when to survey: the patience that is left, the surveys so far, and whether B needs a check."""
 
     patience: Array
     surveys: Array
-    is_checked: Array
+    needs_check: Array
 
 
 class Search(NamedTuple):
@@ -169,14 +174,18 @@ class QuasiNewton:
         error = change - foretold
         misfit = error @ self.form.times(search.inverse, error) / (foretold @ step)
 
-        taken = jnp.abs(step).max()
+        taken, gain = jnp.abs(step).max(), jnp.where(is_better, gain, 0)
+        schedule = search.schedule._replace(
+            patience=search.schedule.patience - jnp.clip(misfit, 0, 1),
+            needs_check=search.schedule.needs_check | (gain > magnitude(point.loss)),
+        )
         return search._replace(
             best=select(is_better, point, best),
             radius=jnp.where(is_better, jnp.maximum(search.radius, taken * _RADIUS_FACTOR), taken / _RADIUS_FACTOR),
             inverse=self.form.corrected(search.inverse, step, change),
-            schedule=search.schedule._replace(patience=search.schedule.patience - jnp.clip(misfit, 0, 1)),
+            schedule=schedule,
             trials=search.trials + 1,
-            gained=search.gained + jnp.where(is_better, gain, 0),
+            gained=search.gained + gain,
         )
 
     def _with_next_step(self, search: Search) -> Search:
@@ -192,7 +201,7 @@ class QuasiNewton:
         is_measurable = length * slope > self.least_gain * size
         wants_trial = is_measurable & ((search.trials == 1) | ~(has_converged | has_enough))
 
-        search = self._with_survey_if_due(search, wants_trial, has_converged, is_lost=~(slope >= 0))
+        search = self._with_survey_if_due(search, slope / 2, wants_trial, has_converged)
         has_trials = search.trials <= jnp.where(search.is_cold, _COLD_TRIALS, _WARM_TRIALS)
         is_sound = jnp.isfinite(best.loss) & jnp.isfinite(best.gradient).all()
         return search._replace(
@@ -201,13 +210,17 @@ class QuasiNewton:
             goes_on=is_sound & (search.survey.is_running | (wants_trial & has_trials)),
         )
 
-    def _with_survey_if_due(self, search: Search, wants_trial: Array, has_converged: Array, is_lost: Array) -> Search:
-        """B `is_lost` if rounding has left it indefinite. That counts only in a search that has had no survey yet."""
+    def _with_survey_if_due(self, search: Search, promise: Array, wants_trial: Array, has_converged: Array) -> Search:
+        """A `promise` of a gain that is negative shows that rounding has left B indefinite."""
         survey, schedule = search.survey, search.schedule
         is_idle, is_first = ~survey.is_running, schedule.surveys == 0
-        is_worn = (wants_trial & (schedule.patience <= 0)) | (is_lost & (survey.wanted == 0))
-        renews = is_idle & (is_first | is_worn)
-        checks = is_idle & ~renews & has_converged & ~schedule.is_checked
+        is_worn = wants_trial & (schedule.patience <= 0)
+        is_lost = ~(promise >= 0) & (survey.wanted == 0)
+        lacks_axes = (schedule.surveys == 1) & (self.form.axis_probes > _FEW)
+        has_stopped = (search.trials == 1) & (promise < _NEARLY_STOPPED)
+        has_stalled = jnp.where(search.is_cold, search.trials > _COLD_TRIALS * 2 // 3, has_stopped)
+        renews = is_idle & (is_first | is_worn | is_lost | (lacks_axes & has_stalled))
+        checks = is_idle & ~renews & has_converged & schedule.needs_check
         is_short = checks | (is_first & (self.size > _FEW))
 
         begins = renews | checks
@@ -219,7 +232,7 @@ class QuasiNewton:
             schedule=Schedule(
                 patience=jnp.where(renews, self.probes * 2**schedule.surveys, schedule.patience),
                 surveys=schedule.surveys + renews,
-                is_checked=schedule.is_checked | checks,
+                needs_check=schedule.needs_check & ~begins,
             ),
         )
 
