@@ -41,7 +41,7 @@ class _Part(NamedTuple):
 def summarise(schema: Schema, batches: Iterable[Dataset], weights: np.ndarray | None, team: Team) -> Summary:
     """The summary of all batches of all processes. Only data in memory has `weights`.
 
-    It takes one pass over the data, and a second if some values are wild.
+    It takes one pass over the data, and one more each if some values are wild and if there are several processes.
     """
 
     def read(names: Iterable[str], sketches: Mapping[str, Sketch], fences: Mapping[str, Fence]) -> _Part:
@@ -55,7 +55,14 @@ def summarise(schema: Schema, batches: Iterable[Dataset], weights: np.ndarray | 
 
     sketches = {spec.name: Sketch.empty(math.prod(spec.shape)) for spec in schema.inputs if spec.kind == "real"}
     facts = read(sketches, sketches, {})
-    sketches = {name: _of_all_processes(sketch, team) for name, sketch in sketches.items()}
+    if team.size > 1 and sketches:
+        # Only now is it known where a process's elements stand among all, which decides those that a sketch keeps.
+        earlier = team.gather(lambda: {name: sketch.seen for name, sketch in sketches.items()})[: team.rank]
+        placed = {
+            name: Sketch.empty(len(old.low), sum(seen[name] for seen in earlier)) for name, old in sketches.items()
+        }
+        read(placed, placed, {})
+        sketches = {name: _of_all_processes(sketch, team) for name, sketch in placed.items()}
     distinct = {name: Distinct.of(sketch) for name, sketch in sketches.items()}
     whole = {name: _as_moments(lists) for name, lists in facts.moments.items()}
 
@@ -89,8 +96,6 @@ def _merged(parts: Sequence[_Part]) -> _Part:
 
 
 def _of_all_processes(sketch: Sketch, team: Team) -> Sketch:
-    if team.size == 1:
-        return sketch
     merged, *others = map(Sketch.from_lists, team.gather(sketch.as_lists))
     for other in others:
         merged.merge(other)

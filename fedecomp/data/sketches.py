@@ -28,8 +28,8 @@ _NORMAL_WIDTH = 3.15
 # The relative error allowed in a gap between values on a grid, and the turns of Euclid's algorithm that seek its step.
 _OFF_GRID = 1e-4
 _TURNS = 8
-# Two values are one, but for rounding, if their gap is within these shares of their size and of the widest gap.
-_ROUNDING, _NEGLIGIBLE = 1e-12, 1e-10
+# Two values are one, but for rounding, if their gap is within this share both of their size and of the widest gap.
+_ROUNDING = 1e-9
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Sketch:
         keys: For each of `rows`, the hash of its position. The least are kept.
         low, high: (cells,), the extremes of all elements. NaN for a cell that has no value.
         seen: The number of elements so far.
+        first: The position of the first of them.
     """
 
     rows: np.ndarray
@@ -48,10 +49,11 @@ class Sketch:
     low: np.ndarray
     high: np.ndarray
     seen: int = 0
+    first: int = 0
 
     @classmethod
-    def empty(cls, cells: int) -> Sketch:
-        return cls(np.empty((0, cells)), np.empty(0, np.uint64), np.full(cells, np.nan), np.full(cells, np.nan))
+    def empty(cls, cells: int, first: int = 0) -> Sketch:
+        return cls(np.empty((0, cells)), np.empty(0, np.uint64), *np.full((2, cells), np.nan), first=first)
 
     @property
     def capacity(self) -> int:
@@ -59,7 +61,7 @@ class Sketch:
 
     def add(self, table: np.ndarray) -> None:
         """Take in the next elements, as (elements, cells)."""
-        keys = np.arange(self.seen, self.seen + len(table), dtype=np.uint64) * _GOLDEN
+        keys = (np.arange(len(table), dtype=np.uint64) + np.uint64(self.first + self.seen)) * _GOLDEN
         candidates = np.flatnonzero(keys < self.keys.max()) if len(self.keys) == self.capacity else slice(None)
         extremes = _reduced(np.fmin, table), _reduced(np.fmax, table)
         self.merge(Sketch(table[candidates], keys[candidates], *extremes, len(table)))
@@ -109,7 +111,7 @@ class Distinct(NamedTuple):
         values = np.sort(np.vstack([sketch.rows, sketch.low, sketch.high]).T.copy())
         gaps = np.diff(values)
         widest = np.fmax.reduce(gaps, 1, keepdims=True)
-        values[:, 1:][gaps <= np.minimum(_ROUNDING * np.abs(values[:, 1:]), _NEGLIGIBLE * widest)] = np.nan
+        values[:, 1:][gaps <= _ROUNDING * np.minimum(np.abs(values[:, 1:]), widest)] = np.nan
         values.sort()
         count = (~np.isnan(values)).sum(1)
         return cls(values[:, : count.max(initial=2)], count)

@@ -21,7 +21,6 @@ from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
 from fedecomp.execution.cache import cached
 from fedecomp.execution.kernels import parameter_jit
-from fedecomp.families import support_of
 from fedecomp.graph import Factor, Link, Variable, current
 from fedecomp.learning.initialise.scales import Moments, Scaling, from_data, neutral_scaling, pinned_states, targets_of
 from fedecomp.plan import Plan
@@ -37,12 +36,14 @@ _LARGE_LOSS = 1.0
 # ... among the data's deviation times the powers of 4 up to this.
 _MOST_POWER = 25
 
+Values = dict[str, np.ndarray]
+
 
 class Measured(NamedTuple):
     """The scaling, and starts for the bounds of supports, which noise or a subsample would move into the data."""
 
     scaling: Scaling
-    bounds: dict[str, np.ndarray]
+    bounds: Values
 
 
 class _Score(NamedTuple):
@@ -55,6 +56,15 @@ class _Score(NamedTuple):
         if self.impossible != other.impossible:
             return np.inf if self.impossible < other.impossible else -np.inf
         return self.log_density - other.log_density
+
+
+class _Tried(NamedTuple):
+    score: _Score
+    values: Values
+
+
+def _rank(tried: _Tried) -> tuple[int, float]:
+    return -tried.score.impossible, tried.score.log_density
 
 
 def data_scales(plan: Plan, profiles: Mapping[str, Profile]) -> Measured:
@@ -82,6 +92,10 @@ def data_scales(plan: Plan, profiles: Mapping[str, Profile]) -> Measured:
 @cached
 def _compiled_from_data(plan: Plan) -> Callable[[Mapping[str, Profile]], Scaling]:
     return parameter_jit(plan, functools.partial(from_data, plan))
+
+
+def _is_real(variable: Variable) -> bool:
+    return variable.support is constraints.real
 
 
 def _can_be_tried(variable: Variable) -> bool:
@@ -149,27 +163,34 @@ class _Trial:
             elif not variable.integer:
                 self.values[name] = np.array(scaling.locations[name] if variable.init is None else variable.init, float)
 
-    def score(self, **changed: np.ndarray) -> _Score:
+    def score(self, changed: Values) -> _Score:
         values = self.values | {name: np.asarray(value) for name, value in changed.items()}
         impossible, log_density = self.scorer(values, Moments(self.profile.mean, self.profile.variance))
         return _Score(int(impossible), float(log_density))
 
     def locate(self, unknowns: Sequence[Variable]) -> None:
+        """Search from neutral values, and from the data's mean and deviation. Either can end on a ridge far away."""
+        neutral = {variable.name: self.values[variable.name] for variable in unknowns}
+        on_scale = {v.name: self._shaped(v, self.profile.mean if _is_real(v) else self.deviation) for v in unknowns}
+        best, values = max((self._search(unknowns, start) for start in (on_scale, neutral)), key=_rank)
+        self.values |= values
+        for variable in unknowns:
+            value = self.scaling.locations[variable.name] = values[variable.name]
+            self.scaling.scales[variable.name] = self._scale(variable, best) if _is_real(variable) else value
+
+    def _search(self, unknowns: Sequence[Variable], start: Values) -> _Tried:
         """One parameter at a time takes its best value, until none moves."""
-        best = self.score()
+        best = _Tried(self.score(start), start)
         for _ in range(_ROUNDS):
             before = best
             for variable in unknowns:
-                scored = [(self.score(**{variable.name: value}), value) for value in self._candidates(variable)]
-                score, value = max(scored, key=lambda pair: (-pair[0].impossible, pair[0].log_density))
-                if score.gain_over(best) > _LEAST_GAIN:
-                    best, self.values[variable.name] = score, value
+                trials = [best.values | {variable.name: value} for value in self._candidates(variable)]
+                found = max((_Tried(self.score(values), values) for values in trials), key=_rank)
+                if found.score.gain_over(best.score) > _LEAST_GAIN:
+                    best = found
             if best is before:
                 break
-        for variable in unknowns:
-            value = self.scaling.locations[variable.name] = self.values[variable.name]
-            is_real = support_of(variable.support).is_real
-            self.scaling.scales[variable.name] = self._scale(variable, best) if is_real else value
+        return best
 
     def _shaped(self, variable: Variable, by_channel: np.ndarray, reduce: Callable = np.mean) -> np.ndarray:
         """A parameter whose last axes are the data's gets a value for each channel, and any other one for all."""
@@ -186,8 +207,8 @@ class _Trial:
             logs = np.log(profile.examples)
             size, one = np.abs(mean), np.ones(variable.shape)
             sizes = [size, deviation, deviation**2, 1 / size, 1 / deviation, deviation**-2]
-            if support_of(variable.support).is_real:
-                values = [mean, self._shaped(variable, logs.mean(0)), deviation, *np.log(sizes), *edges]
+            if _is_real(variable):
+                values = [0 * one, mean, self._shaped(variable, logs.mean(0)), deviation, *np.log(sizes), *edges]
                 return [np.where(np.isfinite(value), value, 0) for value in values]
             ratio = size / deviation
             shapes = [one, 3 * one, one / 3, ratio, ratio**2, ratio / deviation, self._shaped(variable, logs.std(0))]
@@ -195,7 +216,7 @@ class _Trial:
             return [np.where(np.isfinite(value) & (value > 0), value, 1) for value in values]
 
     def _gains(self, variable: Variable, best: _Score, values: Sequence[np.ndarray]) -> list[float]:
-        return [self.score(**{variable.name: value}).gain_over(best) for value in values]
+        return [self.score({variable.name: value}).gain_over(best) for value in values]
 
     def _scale(self, variable: Variable, best: _Score) -> np.ndarray:
         """1 for a parameter that no step in all its elements at once makes worse."""
@@ -218,5 +239,5 @@ class _Trial:
         if self.factor.variable.support is not None:
             return False
         value, step = self.values[variable.name], 4 * self._shaped(variable, self.deviation)
-        moved = [value - step, value + step] if support_of(variable.support).is_real else [value / 4, value * 4]
-        return -np.inf in self._gains(variable, self.score(), moved)
+        moved = [value - step, value + step] if _is_real(variable) else [value / 4, value * 4]
+        return -np.inf in self._gains(variable, self.score({}), moved)
