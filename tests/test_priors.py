@@ -42,7 +42,7 @@ def test_outliers_and_far_clusters_set_no_variance(centres, counts):
 
 def test_a_floor_on_a_grid_raises_only_the_eigenvalues_below_it():
     rng = np.random.default_rng(0)
-    first, second = rng.integers(17, size=(2, COUNT))
+    first, second = rng.integers(30, size=(2, COUNT))
     steps = np.array([1, 0.1, 5, 1])
     X = np.column_stack([first, first, second, np.full(COUNT, 3)]) * steps
     steps[3] = np.median(steps[:3])
@@ -99,9 +99,10 @@ def by_log_scale():
 
 
 def test_a_spread_without_a_closed_form_has_the_same_floor():
+    """Half of the values lie at one end of a long grid, so the floor is a whole step."""
     x = np.r_[np.zeros(COUNT // 2), np.random.default_rng(0).normal(50, 5, COUNT // 2).round()]
     fitted = fit(by_log_scale(), x, init={"mean": [1.0, 40.0]})
-    assert_allclose(np.exp(2 * fitted.params["log_scale"]), [GRID_FLOOR, x[COUNT // 2 :].var()], rtol=0.03)
+    assert_allclose(np.exp(2 * fitted.params["log_scale"]), [1, x[COUNT // 2 :].var()], rtol=0.03)
 
 
 @fd.model()

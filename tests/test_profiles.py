@@ -74,13 +74,13 @@ def test_weights_give_the_profile_of_repeats(count):
     weighted, repeated = profile_of(X, weights), profile_of(X.repeat(weights, 0))
     # Two sketches of a large set hold other elements, which may put a crowded channel on the next power of 4.
     assert_allclose(np.log2(weighted.local_variance / repeated.local_variance), 0, atol=1e-9 + 2 * (count > 2048))
-    for field in ("mean", "variance", "is_crowded", "step"):
+    for field in ("mean", "variance", "is_crowded", "step", "is_clipped"):
         assert_allclose(getattr(weighted, field), getattr(repeated, field), rtol=1e-4, atol=1e-4, err_msg=field)
 
 
 def test_a_sketch_passes_between_processes():
     sketch = Sketch.empty(10)
-    sketch.add(mixed(3000)[1])
+    sketch.add(mixed(3000)[1], np.ones(3000))
     for sent in (sketch, Sketch.empty(10)):
         received = Sketch.from_lists(json.loads(json.dumps(sent.as_lists())))
         for field, value in vars(sent).items():

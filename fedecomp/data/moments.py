@@ -55,7 +55,7 @@ def moments(
             continue
         table = values.numbers(slab).reshape(len(by_element), -1)
         if sketch is not None:
-            sketch.add(table)
+            sketch.add(table, by_element)
         if fence is not None:
             table = np.where((table < fence.low) | (table > fence.high), np.nan, table)
         origin = first_known(origin, table)

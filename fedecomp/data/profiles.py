@@ -1,7 +1,7 @@
 """What the default priors and the starts know of a real input: where its bulk lies, and how finely it is resolved.
 
 The moments and extremes of all elements are exact, however the data is ordered or divided. A sketch only decides
-whether they mislead, and by what power of 4. So a fit does not follow the choice of the sketch's elements.
+whether they mislead, and by what power of 4. So the choice of its elements matters only at those thresholds.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ _FENCE = 10
 # Wild values are set aside if they have at most this share of the weight, and multiply the variance by this much.
 _WILD_SHARE = 0.1
 _WILD_EXCESS = 4
+# A channel is clipped if its two extremes hold more than this share of the weight.
+_PILE = 0.2
 # The elements that stand for the data where densities are compared.
 _EXAMPLES = 32
 
@@ -31,6 +33,7 @@ class Profile(NamedTuple):
         local_variance: That which the values' density suggests. It is below `variance` if they crowd into clusters.
         is_crowded: Whether `local_variance` is below `whole_variance`.
         step: The step of the grid that the values lie on, or 0.
+        is_clipped: Whether many values pile up at the extremes, as those of black or saturated pixels do.
         is_constant: Whether all values are equal.
         low, high: The least and the greatest value.
         examples: Some elements, along a first axis. The mean stands in for missing values.
@@ -43,6 +46,7 @@ class Profile(NamedTuple):
     local_variance: np.ndarray
     is_crowded: np.ndarray
     step: np.ndarray
+    is_clipped: np.ndarray
     is_constant: np.ndarray
     low: np.ndarray
     high: np.ndarray
@@ -73,10 +77,10 @@ def profile(whole: Moments, fenced: Moments, sketch: Sketch, distinct: Distinct)
     crowding = 4 ** np.ceil(np.log2(np.where(ratio > 0, np.minimum(ratio, 1), 1)) / 2)
 
     # Only values that recur show a grid. Others may be evenly spaced by a steep trend.
-    known = (~np.isnan(sketch.rows)).sum(0)
-    if sketch.seen == len(sketch.rows):
-        known = np.maximum(known, whole.weight.ravel())
-    step = distinct.step(known > distinct.count).reshape(shape)
+    is_known = ~np.isnan(sketch.rows)
+    step = distinct.step(np.maximum(sketch.weights, 1) @ is_known > distinct.count).reshape(shape)
+    is_extreme = (sketch.rows == sketch.low) | (sketch.rows == sketch.high)
+    is_clipped = sketch.weights @ is_extreme > _PILE * (sketch.weights @ is_known)
 
     def borrowing(values: np.ndarray, default: float) -> np.ndarray:
         return np.where(varies, values, np.median(values[varies]) if varies.any() and not varies.all() else default)
@@ -90,6 +94,7 @@ def profile(whole: Moments, fenced: Moments, sketch: Sketch, distinct: Distinct)
         local_variance=borrowing(variance * crowding, 1.0),
         is_crowded=np.asarray(is_wild | (crowding < 1)),
         step=borrowing(step, 0.0),
+        is_clipped=is_clipped.reshape(shape),
         is_constant=np.asarray(~varies),
         low=np.nan_to_num(sketch.low).reshape(shape),
         high=np.nan_to_num(sketch.high).reshape(shape),

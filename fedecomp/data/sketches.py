@@ -1,8 +1,8 @@
 """A sketch of an input's values: its extremes and a few of its elements, and what those tell about each channel.
 
-Which elements are kept depends only on their positions among all elements, so batches and slabs change nothing. What
-is read off a sketch depends only on its distinct values. So a weight is a repeat, and a value that is repeated very
-often, as zero may be, does not hide the others.
+Which elements are kept depends only on their positions among all elements, so batches and slabs change nothing. Density
+and grid are read off the distinct values alone. So a weight is a repeat, and a value that is repeated very often, as
+zero may be, does not hide the others.
 """
 
 from __future__ import annotations
@@ -38,13 +38,14 @@ class Sketch:
 
     Attributes:
         rows: (kept elements, cells), with NaN where a value is missing.
-        keys: For each of `rows`, the hash of its position. The least are kept.
+        weights, keys: For each of `rows`, its weight and the hash of its position. The least hashes are kept.
         low, high: (cells,), the extremes of all elements. NaN for a cell that has no value.
         seen: The number of elements so far.
         first: The position of the first of them.
     """
 
     rows: np.ndarray
+    weights: np.ndarray
     keys: np.ndarray
     low: np.ndarray
     high: np.ndarray
@@ -53,35 +54,39 @@ class Sketch:
 
     @classmethod
     def empty(cls, cells: int, first: int = 0) -> Sketch:
-        return cls(np.empty((0, cells)), np.empty(0, np.uint64), *np.full((2, cells), np.nan), first=first)
+        unknown = np.full(cells, np.nan)
+        return cls(np.empty((0, cells)), np.empty(0), np.empty(0, np.uint64), unknown, unknown, first=first)
 
     @property
     def capacity(self) -> int:
         return min(max(_CELLS // max(len(self.low), 1), _FEWEST_ROWS), _MOST_ROWS)
 
-    def add(self, table: np.ndarray) -> None:
+    def add(self, table: np.ndarray, weights: np.ndarray) -> None:
         """Take in the next elements, as (elements, cells)."""
-        keys = (np.arange(len(table), dtype=np.uint64) + np.uint64(self.first + self.seen)) * _GOLDEN
-        candidates = np.flatnonzero(keys < self.keys.max()) if len(self.keys) == self.capacity else slice(None)
-        extremes = _reduced(np.fmin, table), _reduced(np.fmax, table)
-        self.merge(Sketch(table[candidates], keys[candidates], *extremes, len(table)))
+        position = self.first + self.seen
+        keys = np.arange(position, position + len(table), dtype=np.uint64) * _GOLDEN
+        new = np.flatnonzero(keys < self.keys[-1]) if len(self.keys) == self.capacity else slice(None)
+        low, high = _reduced(np.fmin, table), _reduced(np.fmax, table)
+        self.merge(Sketch(table[new], weights[new], keys[new], low, high, len(table)))
 
     def merge(self, other: Sketch) -> None:
         keys = np.concatenate([self.keys, other.keys])
         kept = np.argsort(keys, kind="stable")[: self.capacity]
-        self.rows, self.keys = np.concatenate([self.rows, other.rows])[kept], keys[kept]
+        self.keys = keys[kept]
+        self.rows = np.concatenate([self.rows, other.rows])[kept]
+        self.weights = np.concatenate([self.weights, other.weights])[kept]
         self.low, self.high = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
         self.seen += other.seen
 
     def as_lists(self) -> list[object]:
         """In types that JSON holds."""
-        return [self.rows.tolist(), self.keys.tolist(), self.low.tolist(), self.high.tolist(), self.seen]
+        return [*(array.tolist() for array in (self.rows, self.weights, self.keys, self.low, self.high)), self.seen]
 
     @classmethod
     def from_lists(cls, lists: Sequence) -> Sketch:
-        rows, keys, low, high, seen = lists
+        rows, weights, keys, low, high, seen = lists
         table = np.array(rows, np.float64).reshape(len(keys), len(low))
-        return cls(table, np.array(keys, np.uint64), np.array(low), np.array(high), seen)
+        return cls(table, np.array(weights), np.array(keys, np.uint64), np.array(low), np.array(high), seen)
 
 
 def _reduced(extreme: np.ufunc, table: np.ndarray) -> np.ndarray:

@@ -27,6 +27,8 @@ _OF_A_LATENT = 1e-16
 _CERTAINTY = 1 / (2 * math.pi)
 # Around a mean that moves freely, it is the variance of the rounding itself.
 _ROUNDING = 1 / 12
+# On a clipped grid, the least deviation is a whole step if the range has this many, and in proportion if fewer.
+_CLIPPED_STEPS = 16
 # The least deviation as a share of the mean, which is some fifty times the spacing of floats.
 _FLOAT_SPACING = 1e-14
 
@@ -44,7 +46,10 @@ def least_variance(graph: Graph, factor: Factor, profile: Profile | None, varian
     else:
         share, of_step = jnp.where(profile.is_crowded, _IN_A_CROWD, _AROUND_A_CONSTANT), _CERTAINTY
     least = jnp.maximum(share * profile.local_variance, (_FLOAT_SPACING * profile.mean) ** 2)
-    return jnp.maximum(least, of_step * profile.step**2)
+    # A pile at the end of a range stands for values beyond it, so a component on it must admit its neighbours.
+    whole_step = jnp.minimum(profile.step, (profile.high - profile.low) / _CLIPPED_STEPS)
+    of_pile = jnp.where(profile.is_clipped, jnp.minimum(whole_step**2, profile.variance), 0)
+    return jnp.maximum(least, jnp.maximum(of_step * profile.step**2, of_pile))
 
 
 def prior_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
