@@ -75,9 +75,9 @@ def test_a_support_keeps_its_starts_and_steps_inside_its_constraint(constraint):
 def test_principal_scores_explain_rows_of_any_rank(count, rank):
     rng = np.random.default_rng(0)
     rows = 5 + rng.normal(size=(count, rank)) @ rng.normal(size=(rank, 4))
-    scores, unexplained = principal_scores(rows, 5, rng)
+    scores, variances, unexplained = principal_scores(rows, 5, rng)
     assert scores.shape == (count, 5) and np.isfinite(scores).all()
-    assert_allclose(scores[:, :rank].T @ scores[:, :rank] / count, np.eye(rank), atol=1e-9)
+    assert_allclose(scores[:, :rank].T @ scores[:, :rank] / count, np.diag(1 - variances[:rank]), atol=1e-9)
     assert_allclose(unexplained, 0, atol=1e-9)
 
 

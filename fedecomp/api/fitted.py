@@ -22,6 +22,7 @@ from fedecomp.api.state import FitState
 from fedecomp.api.terms_function import TermsFunction
 from fedecomp.data.inputs import Label
 from fedecomp.errors import DataError
+from fedecomp.execution.queries import tabulate
 from fedecomp.language import Declaration
 from fedecomp.learning.options import (
     STEPWISE_DECAY,
@@ -33,6 +34,7 @@ from fedecomp.learning.options import (
     lists_its_options,
 )
 from fedecomp.learning.run import Run
+from fedecomp.learning.states import dead_states, duplicate_states
 from fedecomp.learning.stopping import StopReason
 from fedecomp.settings import engine_settings
 from fedecomp.storage import FilePath, Record
@@ -116,6 +118,23 @@ class Fitted(Generic[ModelType]):
     @property
     def n_iter(self) -> int:
         return len(self._run.history)
+
+    @property
+    def dead_states(self) -> dict[str, list[int]]:
+        """By discrete latent that has any, the states that next to none of the training data uses."""
+        if not self._run.statistics:
+            return {}
+        with engine_settings():
+            return dead_states(self.state().network, self._run.statistics)
+
+    @property
+    def duplicate_states(self) -> dict[str, list[tuple[int, ...]]]:
+        """By discrete latent that has any, the groups of states that give its children the same distribution."""
+        if not self._run.statistics:
+            return {}
+        with engine_settings():
+            network, run = self.state().network, self._run
+            return duplicate_states(network, run.params, tabulate(network, run.params), run.statistics)
 
     def free_energy(self, X: Any) -> np.ndarray:
         """F = E[log Q] - E[log P] of each sample, in nats: -log p(x) if Q is exact."""

@@ -5,34 +5,42 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
 from fedecomp.api.checkpoints import Checkpoint, checkpoint_path, refusal, stored_schema
 from fedecomp.api.corpora import Group, checked_groups, checked_weights, corpora, lay_out
+from fedecomp.api.inits import given_starts
 from fedecomp.api.reading import EncodedStream, read, read_with
 from fedecomp.api.schema import Schema, network_for
 from fedecomp.api.state import FitState
 from fedecomp.api.summaries import Summary, summarise
-from fedecomp.data import Stream
-from fedecomp.errors import DataError, DeclarationError
+from fedecomp.data import Dataset, Stream
+from fedecomp.errors import DataError
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.groups import side_by_side
 from fedecomp.execution.processes import Team
-from fedecomp.graph import Graph
 from fedecomp.language import Declaration
 from fedecomp.learning import restarts
 from fedecomp.learning.em import Trainer
 from fedecomp.learning.initialise.measuring import data_scales
 from fedecomp.learning.initialise.scales import Scaling
-from fedecomp.learning.options import Options, ParameterValues, generator
+from fedecomp.learning.options import Options, generator
 from fedecomp.learning.restarts import Progress
 from fedecomp.learning.run import Run
+from fedecomp.learning.states import dead_states
 from fedecomp.learning.stepwise import stepwise
-from fedecomp.learning.validity import checked_values
 from fedecomp.settings import engine_settings
+
+
+class _Prepared(NamedTuple):
+    """`X`, read and summarised, as one corpus for each group. If it comes in batches, there is no `data`."""
+
+    schema: Schema
+    summary: Summary
+    by_group: Iterator[Corpus]
+    data: Dataset | None
 
 
 def fit_groups(declaration: Declaration, X: Any, groups: Sequence[Group] | None, options: Options) -> list[FitState]:
@@ -41,16 +49,40 @@ def fit_groups(declaration: Declaration, X: Any, groups: Sequence[Group] | None,
         team = Team.of(options.distributed)
         with team.sharing_errors():
             if options.checkpoint is None:
-                schema, summary, by_group = _prepare(declaration, X, groups, options, team)
+                prepared = _prepare(declaration, X, groups, options, team)
             else:
-                schema, summary, by_group = _prepare_to_resume(declaration, X, groups, options, team)
-            states = _run(schema, summary, by_group, groups, options)
-    late = [len(state.run.history) for state in states if state.run.stop_reason == "max_iter"]
-    if late and options.tol > 0 and options.max_iter != 0:
-        which = "" if groups is None else f" for {len(late)} of {len(states)} groups"
-        message = f"{declaration.name} did not converge in {late[0]} steps{which}. Raise max_iter or tol."
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+                prepared = _prepare_to_resume(declaration, X, groups, options, team)
+            states = _run(prepared, groups, options)
+    if options.tol > 0 and options.max_iter != 0:
+        _warn_if_late(states, groups is not None)
+        _warn_of_dead_states(states, groups is not None, options)
     return states
+
+
+def _warn_if_late(states: Sequence[FitState], in_groups: bool) -> None:
+    late = [len(state.run.history) for state in states if state.run.stop_reason == "max_iter"]
+    if late:
+        from sklearn.exceptions import ConvergenceWarning  # Importing it takes longer than a small fit.
+
+        which = f" for {len(late)} of {len(states)} groups" if in_groups else ""
+        message = f"{states[0].schema.declaration.name} did not converge in {late[0]} steps{which}."
+        warnings.warn(f"{message} Raise max_iter or tol.", ConvergenceWarning, stacklevel=5)
+
+
+def _warn_of_dead_states(states: Sequence[FitState], in_groups: bool, options: Options) -> None:
+    """Only where `init` is the likely cause. Elsewhere the search has tried to use them, or they are pruned."""
+    plan = states[0].schema.plan
+    if not options.init or any(rule.posterior for rule in plan.rules):
+        return
+    for group, state in enumerate(states):
+        for name, dead in dead_states(state.network, state.run.statistics).items():
+            warnings.warn(
+                f"No data uses the states {dead} of {name!r}{f' in group {group}' if in_groups else ''}. "
+                "Start them nearer to the data, leave them out of init, or declare fewer states.",
+                UserWarning,
+                stacklevel=5,
+            )
+            return
 
 
 def _prepare(
@@ -60,7 +92,7 @@ def _prepare(
     options: Options,
     team: Team,
     schema: Schema | None = None,
-) -> tuple[Schema, Summary, Iterator[Corpus]]:
+) -> _Prepared:
     """Read `X`, summarise it, and lay it out for each group. Without a `schema`, `X` settles one."""
     if isinstance(X, Stream) and (groups is not None or options.sample_weight is not None):
         raise DataError(
@@ -71,21 +103,23 @@ def _prepare(
     else:
         batches = read_with(schema, X, team)
 
-    weights = members = None
+    data = weights = members = None
     if not isinstance(batches, EncodedStream):
-        count = len(batches[0])
+        data = batches[0]
+        count = len(data)
         weights = team.together(lambda: checked_weights(options.sample_weight, count))
         if groups is not None:
             members = team.together(lambda: checked_groups(groups, count, weights))
     summary = summarise(schema, batches, weights, team)
 
     network = network_for(schema.plan, summary.missing, options.dtype)
-    return replace(schema, lengths=summary.lengths), summary, corpora(network, batches, weights, members, team)
+    by_group = corpora(network, batches, weights, members, team)
+    return _Prepared(replace(schema, lengths=summary.lengths), summary, by_group, data)
 
 
 def _prepare_to_resume(
     declaration: Declaration, X: Any, groups: Sequence[Group] | None, options: Options, team: Team
-) -> tuple[Schema, Summary, Iterator[Corpus]]:
+) -> _Prepared:
     """A fit that resumes reads `X` with the sizes and categories that it had."""
     path = checkpoint_path(options, None if groups is None else 0, team)
     schema = stored_schema(declaration, path, team)
@@ -98,16 +132,15 @@ def _prepare_to_resume(
         raise refusal(path, f"it was written with other data. {error}") from error
 
 
-def _run(
-    schema: Schema, summary: Summary, by_group: Iterator[Corpus], groups: Sequence[Group] | None, options: Options
-) -> list[FitState]:
+def _run(prepared: _Prepared, groups: Sequence[Group] | None, options: Options) -> list[FitState]:
     """Run EM on each group's corpus."""
+    schema, summary, by_group, data = prepared
     count = 1 if groups is None else len(groups)
     inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
     if len(inits) != count:
         raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
     scales, bounds = data_scales(schema.plan, summary.profiles)
-    starts = [bounds | _given_starts(schema.plan.graph, init, options.fixed) for init in inits]
+    starts = [bounds | given_starts(schema.plan, init, options.fixed, data) for init in inits]
     seeds = generator(options.random_state).integers(2**63, size=count).tolist()
 
     def state_of(run: Run) -> FitState:
@@ -126,19 +159,6 @@ def _run(
     return [state_of(run) for run in side_by_side(fit, by_group, allowed=options.checkpoint is None)]
 
 
-def _given_starts(graph: Graph, init: ParameterValues | None, fixed: Sequence[str]) -> dict[str, np.ndarray]:
-    """The starts that the declaration and the call give. The call's take precedence."""
-    shared = {name: variable for name, variable in graph.variables.items() if variable.shared}
-    declared = {name: variable.init for name, variable in shared.items() if variable.init is not None}
-    given = checked_values(graph, declared | dict(init or {}), "init")
-    for name in fixed:
-        if name not in shared:
-            raise DeclarationError(f"fixed names {name!r}, which is not a shared parameter. Those are {list(shared)}.")
-        if name not in given:
-            raise DeclarationError(f"fixed names {name!r}, which has no value. Give it one in init=.")
-    return given
-
-
 def fit_first_batch(declaration: Declaration, X: Any, options: Options, decay: float) -> FitState:
     """Find a start on a first batch, and take one step of stepwise EM from it."""
     (start,) = fit_groups(declaration, X, None, replace(options, max_iter=0, sweeps=1))
@@ -154,7 +174,7 @@ def fit_batch(state: FitState, X: Any, options: Options, decay: float) -> FitSta
     with engine_settings():
         team = Team.of(options.distributed)
         with team.sharing_errors():
-            _given_starts(schema.plan.graph, run.params.values, options.fixed)  # Checks the names in `fixed`.
+            given_starts(schema.plan, run.params.values, options.fixed)  # Checks the names in `fixed`.
             data = schema.encode(X)
             weights = checked_weights(options.sample_weight, len(data))
             # The statistics must keep their shapes, so what was ever missing in any process may be missing now.

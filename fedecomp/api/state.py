@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedecomp.api.schema import Schema
+from fedecomp.api.schema import Schema, network_for
+from fedecomp.density.network import Network
 from fedecomp.inference.infer import Accuracy
 from fedecomp.learning.run import Run
 
@@ -26,3 +27,8 @@ class FitState:
     run: Run
     accuracy: Accuracy
     dtype: np.dtype
+
+    @property
+    def network(self) -> Network:
+        """The one that the run's statistics belong to."""
+        return network_for(self.schema.plan, self.run.missing, self.dtype)

@@ -156,6 +156,10 @@ class Dataset:
                 found |= pick(one.coverage.partly, self._rows)
         return found
 
+    def nonzeros(self, name: str) -> np.ndarray:
+        """Each sample's number of cells of a counts input that are not zero."""
+        return pick(cast(Bags, self._inputs[name]).nonzeros, self._rows)
+
     def density(self, name: str) -> float:
         """The share of the cells of a counts input that are not zero."""
         return cast(Bags, self._inputs[name]).density(self._rows)

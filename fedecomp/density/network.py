@@ -96,6 +96,16 @@ class Network:
         by_term |= {pack.term: pack.flattened(by_factor) for pack in self.packs}
         return [by_term[term] for term in self.counted]
 
+    def unpacked(self, terms: Sequence[Term], tensors: Sequence[Tensor]) -> dict[Term, Tensor]:
+        """On the host: these terms' tables or statistics, with each pack's divided among its factors' own terms."""
+        found = dict(zip(terms, tensors, strict=True))
+        for pack in self.packs:
+            ends = np.cumsum([len(table.positions) for table in pack.tables])
+            for table, cells in zip(pack.tables, np.split(np.asarray(found.pop(pack.term).data), ends), strict=False):
+                (term,) = self.densities[table.factor].terms
+                found[term] = Tensor(cells.reshape(*table.sizes.values()), tuple(table.sizes))
+        return found
+
     def density(self, factor: Factor, additive: bool = False) -> Density:
         """A new density for the factor. Unless it is `additive`, it runs over the joint states of all parents."""
         if not factor.gaussian:

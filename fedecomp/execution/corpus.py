@@ -94,10 +94,15 @@ class Corpus:
     @classmethod
     def in_memory(cls, parts: Sequence[Stacks], team: Team) -> Corpus:
         def pick(positions: np.ndarray) -> list[Stacks]:
-            (part,) = parts
-            chosen = np.zeros(len(part.data), bool)
-            chosen[part.samples[positions]] = True
-            return [part.only(chosen)]
+            picked = []
+            for part in parts:
+                chosen = np.zeros(len(part.data), bool)
+                is_here = positions < len(part.samples)
+                chosen[part.samples[positions[is_here]]] = True
+                positions = positions[~is_here] - len(part.samples)
+                if chosen.any():
+                    picked.append(part.only(chosen))
+            return picked
 
         count, elements, weighted_count, weighted_elements = np.sum([part.totals() for part in parts], 0)
         team_count, team_elements = team.sum(np.array([weighted_count, weighted_elements]))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from fedecomp.data import Dataset
 from fedecomp.density.network import Network
 from fedecomp.execution.buckets import Bucket, Workload, plan_buckets
@@ -61,6 +63,19 @@ class Layout:
         if level not in self._by_level:
             self._by_level[level] = self._choose_windows(level)
         return self._by_level[level]
+
+    def in_excerpts(self) -> tuple[Layout, np.ndarray]:
+        """With long samples cut into stretches that count as samples of their own; and the sample of each.
+
+        They are as long as the first windows, and laid out like them, so that they usually meet the same code.
+        """
+        (plate,), length = self.network.graph.plates, _WINDOWS[0].length
+        cuts = Windows.of(self.data.lengths[plate], length, 0)
+        if not cuts.partial.any():
+            return self, cuts.owners
+        layout = self._cut(cuts, self._workload)
+        layout.windows = None if self.in_windows(0) is None else Windows.of(cuts.lengths, length, 0)
+        return layout, cuts.owners
 
     def _choose_windows(self, level: int) -> Layout | None:
         plate = divisible_plate(self.network)

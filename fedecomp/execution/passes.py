@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -24,10 +24,10 @@ from fedecomp.execution.layout import WHOLE
 from fedecomp.execution.stacks import Stacks, add_trees
 from fedecomp.execution.windows import read_seams
 from fedecomp.inference.block import Mode
-from fedecomp.inference.e_step import e_step, seeded, statistics
+from fedecomp.inference.e_step import e_step
 from fedecomp.inference.extrapolation import extrapolated_q
 from fedecomp.inference.sweep import carried, start
-from fedecomp.tensors import Array, Tensor
+from fedecomp.tensors import Array
 
 # A stack whose scaled probabilities left their range stays on logarithms for this many passes.
 _PASSES_ON_LOGARITHMS = 8
@@ -49,13 +49,12 @@ class _Stepped(NamedTuple):
 
 
 class _Kernels:
-    """The compiled functions of one network. `begin` and `seed` run too seldom to repay optimising."""
+    """The compiled functions of one network. `begin` runs too seldom to repay optimising."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self.begin = Kernel(self._begin, Effort.LOW)
         self.step = Kernel(self._step, sweep_effort(network))
-        self.seed = Kernel(self._seed, Effort.LOW)
 
     def _begin(self, chunk: Batch, _: None, params: Parameters, tables: Tables) -> tuple[None, Posterior]:
         scope = start(self.network, self.network.scope(params, tables, chunk))
@@ -80,13 +79,6 @@ class _Kernels:
         checks = Checks(~diagnostics.in_range, read_seams(scope, diagnostics.messages))
         onward = None if posterior is None else carried(network, scope)
         return Totals(found.statistics, energy), _Stepped(checks, onward, self._held(scope))
-
-    def _seed(
-        self, chunk: Batch, seeds: Mapping[str, Tensor], params: Parameters, tables: Tables
-    ) -> tuple[list[Tensor], Posterior | None]:
-        """Statistics with the seeded latents held, and the other continuous ones fitted to them."""
-        scope = seeded(self.network, self.network.scope(params, tables, chunk), seeds)
-        return list(statistics(self.network, scope).values()), self._held(scope)
 
     def _held(self, scope: Scope) -> Posterior | None:
         return scope.posterior.marginals() if self.network.nonseparable else None
@@ -257,17 +249,9 @@ class Expectation:
         held = {i: new.held for i, new in outcome.results.items()}
         return outcome.totals, _PartState(outcome.level, onward, before.carried, held, on_logarithms)
 
-    def run_seeded(self, params: Parameters, tables: Tables, seeds: Iterable[Mapping[str, Tensor]]) -> list[Tensor]:
-        """The statistics under `inference.e_step.seeded`. `seeds` has an entry for each stack of each part."""
-        remaining = iter(seeds)
-        kernel = _kernels(Form(residual=self.residual).network(self.network)).seed
-        total = None
-        for part, stacks in enumerate(self.corpus.parts()):
-            stacked = {i: stacks.cut(next(remaining), i) for i in range(len(stacks.slots))}
-            own, held = stacks.run(kernel, stacked, params, tables)
-            self._states[part] = _PartState(WHOLE, held=held)
-            total = _added(total, own)
-        return self.corpus.team.sum(total)
+    def hold(self, part: int, held: Mapping[int, Posterior | None]) -> None:
+        """Take this Q of each whole stack for what the last pass left."""
+        self._states[part] = _PartState(WHOLE, held=held)
 
     def revisit(self, kernel: Kernel, *common: PyTree) -> PyTree:
         """Sum a function of each chunk and its Q, as the last pass left it."""

@@ -86,6 +86,18 @@ class Stacks:
             chosen = chosen & (self.weights > 0)
         return Stacks(self.layout, self.weights, keep=True, chosen=chosen)
 
+    def reweighted(self, factors: np.ndarray) -> Stacks:
+        """With the weight of each of `samples` multiplied by its factor."""
+        weights = np.ones(len(self.data)) if self.weights is None else self.weights.copy()
+        weights[self.samples] *= factors
+        return Stacks(self.layout, weights, self._keep, self._chosen)
+
+    def in_excerpts(self) -> Stacks:
+        """The same samples in `Layout.in_excerpts`."""
+        layout, owners = self.layout.in_excerpts()
+        weights = None if self.weights is None else self.weights[owners]
+        return Stacks(layout, weights, self._keep, None if self._chosen is None else self._chosen[owners])
+
     def in_windows(self, level: int) -> Stacks:
         """The same samples in `Layout.in_windows`, or else these stacks. Only the last level's stacks are kept."""
         layout = self.layout.in_windows(level)

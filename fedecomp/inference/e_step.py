@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from fedecomp.density.cancellation import ResidualNetwork
@@ -15,15 +13,10 @@ from fedecomp.density.monomials import Term
 from fedecomp.density.network import Network
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Posterior
-from fedecomp.inference import tabulated
-from fedecomp.inference.block import Diagnostics, Mode, continuous_blocks
+from fedecomp.inference.block import Diagnostics, Mode
 from fedecomp.inference.free_energy import total_free_energy
 from fedecomp.inference.sweep import carried, start, sweep
 from fedecomp.tensors import Array, Tensor, sharing
-from fedecomp.tensors.linear import MATRIX
-
-# The covariance around a seeded Gaussian latent, which keeps the noise that is fitted to it off zero.
-_SEED_VARIANCE = 0.1
 
 
 class EStep(NamedTuple):
@@ -70,25 +63,3 @@ def _repeat(network: Network, scope: Scope, mode: Mode, count: Array) -> tuple[S
 
     posterior, in_range = lax.fori_loop(0, count, again, (carried(network, scope), jnp.bool(True)))
     return scope.under(posterior), Diagnostics(checks=(in_range,))
-
-
-def seeded(network: Network, scope: Scope, seeds: Mapping[str, Tensor]) -> Scope:
-    """A Q for the start of a fit: some latents are held at first guesses, and the other continuous ones follow them.
-
-    A seed gives the probabilities of a discrete latent's states, or the mean of a Gaussian latent along `%0`.
-    """
-    if network.tabulation:
-        return scope.under(tabulated.start(network.tabulation, scope, seeds))
-    scope = start(network, scope)
-    for name, seed in seeds.items():
-        if scope.graph[name].states:
-            position = scope.plan.position[name]
-            held = Posterior(discrete={position: {**scope.posterior.discrete[position], (name,): (seed,)}})
-        else:
-            covariance = Tensor(_SEED_VARIANCE * np.eye(scope.graph[name].size), MATRIX)
-            held = Posterior({name: {"mean": seed, f"covariance with {name}": covariance}})
-        scope = scope.updated(held)
-    for block in continuous_blocks(network.blocks):
-        if seeds.keys().isdisjoint(block.names):
-            scope = scope.updated(block.update(network, scope).posterior)
-    return scope

@@ -115,7 +115,7 @@ class Descent:
         self._form = Form(residual=snapshot.residual)
         self._state = self._first_state(run, tables, snapshot.arrays)
         self._stop_reason: StopReason = "unfinished"
-        self._out_of_range = False
+        self._out_of_range, self._warns = False, True
 
     def _first_state(self, run: Run, tables: Tables, arrays: Sequence[Array]) -> State:
         network, maximiser = self.network, self._expanded
@@ -174,8 +174,10 @@ class Descent:
         self._state = self._state._replace(record=Record.of(self.history)._replace(left=np.array(np.inf)))
 
     def advance(self, steps: int, tol: float) -> None:
-        """Go on until there are `steps` steps in all, or less than `tol` nats are left to gain."""
+        """Go on until there are `steps` steps in all, or less than `tol` nats are left to gain. It gives no warning."""
+        self._warns = False
         self.advance_to(Limits.of(steps, tol, self.corpus.extent))
+        self._warns = True
 
     def advance_to(self, limits: Limits, report: Callable[[], None] | None = None, stride: int = RECENT) -> None:
         """`report` is called after each `stride` steps or sooner, and at the end."""
@@ -287,7 +289,8 @@ class Descent:
             tables = self._expanded.finish(best.learned, self.smoothing).tables
             rise = rise._replace(cancellation=cancellation(self.network, tables, best.statistics))
         if not rise.is_rounding:
-            warnings.warn(rise.describe(self.network.graph.name, len(self.history)), RuntimeWarning, stacklevel=9)
+            if self._warns:
+                warnings.warn(rise.describe(self.network.graph.name, len(self.history)), RuntimeWarning, stacklevel=9)
             self._stop_reason = "objective rose"
         elif limits.tol > 0:
             self._stop_reason = "converged"

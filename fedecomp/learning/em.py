@@ -12,14 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedecomp.density.network import Tables
 from fedecomp.density.state import Parameters
 from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.costs import element_cells
 from fedecomp.learning.descent import Descent, Snapshot
 from fedecomp.learning.initialise.scales import Scaling
-from fedecomp.learning.initialise.starts import find_start
+from fedecomp.learning.initialise.starts import Start, find_start
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.maximiser import maximiser_for
 from fedecomp.learning.options import Options
@@ -59,10 +58,10 @@ class Trainer:
         """The same for other samples."""
         return Trainer(corpus, self.scaling, self.options, self.groups)
 
-    def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator) -> tuple[Parameters, Tables]:
-        params, tables = find_start(self.maximiser, self.corpus, self.scaling, given, self.smoothing, rng)
-        check_arguments(self.plan, params)
-        return params, tables
+    def start(self, given: Mapping[str, np.ndarray], rng: np.random.Generator, number: int = 0) -> Start:
+        start = find_start(self.maximiser, self.corpus, self.scaling, given, self.smoothing, rng, number)
+        check_arguments(self.plan, start.params)
+        return start
 
     def descent(self, params: Parameters, beliefs: Carried = ()) -> Descent:
         """EM from these parameters. A factorised Q starts from the `beliefs`, or else afresh."""

@@ -60,8 +60,8 @@ def _begin(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Progress
         return trainer.resumed(progress.run, progress.snapshot)
     if options.n_init is None and options.tol > 0 and options.max_iter != 0:
         return search(trainer, given, progress.seed)
-    params, _ = trainer.start(given, np.random.default_rng([progress.seed, progress.start]))
-    return trainer.descent(params)
+    start = trainer.start(given, np.random.default_rng([progress.seed, progress.start]), progress.start)
+    return trainer.descent(start.params, start.beliefs)
 
 
 def _to_the_end(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Progress, report: Report | None) -> Run:

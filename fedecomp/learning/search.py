@@ -1,16 +1,214 @@
-"""The search for a start."""
+"""The search for a start: several kinds of start race, and the leader is improved by moves, within a budget.
+
+Trials come in waves that run side by side. Each takes a few steps of EM, and goes on only while it might still take the
+lead. The search ends when different starts agree, when many trials in a row have failed, or when the budget is spent.
+
+The budget counts cells, as `Trainer.pass_cost` does, and never seconds. So the seed, the data and the options decide
+the fit, on any machine.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from fedecomp.errors import NumericalError
+from fedecomp.execution.threads import Tasks
 from fedecomp.learning.descent import Descent
 from fedecomp.learning.em import Trainer
+from fedecomp.learning.initialise.moves import movable, moves
+from fedecomp.learning.initialise.starts import ELEMENTS, GENTLE, Start, Starter
+from fedecomp.learning.validity import check_arguments
+
+# The budget is this many passes over the data, but no less and no more than these cells; and then a few passes more.
+_PASSES = 2000
+_CELLS = (2**27, 2**28)
+_FURTHER_PASSES = 3
+# With a `max_iter` under this, the budget shrinks in proportion.
+_FULL_STEPS = 50
+# A subsample is so small that the budget pays for this many passes over it.
+_PASSES_ON_SUBSAMPLE = 200
+# What making a start costs: these cells, and these passes.
+_START_CELLS = 2**19
+_START_PASSES = 6
+
+_WAVE = 4
+# A trial is judged after each of these numbers of steps, or once it has less than this many nats left.
+_HEATS = (10, 20, 40, 80, 160)
+_TOLERANCE = 0.02
+# Objectives that differ by fewer nats than these belong to one optimum.
+_SAME = 0.2
+# A trial may yet gain this multiple of its own estimate, but no more than these steps would at its present rate.
+_OPTIMISM = 3
+_HORIZON = 40
+# The trials in a row that may fail, if this many starts have found the leader's optimum: one, two, and more.
+_PATIENCE = (40, 28, 16)
+
+Maker = Callable[[], Start]
 
 
 def search(trainer: Trainer, given: Mapping[str, np.ndarray], seed: int) -> Descent:
-    """The descent that a fit goes on with."""
-    params, _ = trainer.start(given, np.random.default_rng([seed, 0]))
-    return trainer.descent(params)
+    """The descent that a fit goes on with. `given` holds the user's starts."""
+    corpus, budget = trainer.corpus, _budget(trainer)
+    elements = max(corpus.count * corpus.length * budget / (_PASSES_ON_SUBSAMPLE * trainer.pass_cost), ELEMENTS)
+    rng = np.random.default_rng([seed, 0])
+    starter = Starter(trainer.maximiser, corpus, trainer.scaling, given, trainer.smoothing, elements, rng)
+    start = starter.start(0, rng)
+    check_arguments(trainer.plan, start.params)
+
+    race = _Race(trainer.on(starter.corpus), budget)
+    if starter.has_choices and race.room > 1:
+        _run(race, starter, start, seed)
+        if starter.is_whole:
+            return race.leader
+        start = starter.near(race.leader.run.params, rng)
+    params, _, beliefs = starter.for_whole(start)
+    return trainer.descent(params, beliefs)
+
+
+def _budget(trainer: Trainer) -> float:
+    """The fits of one call share it. The more they are, the less each matters, so they also get less in all."""
+    cost, steps = trainer.pass_cost, trainer.options.max_iter or _FULL_STEPS
+    cells = float(np.clip(_PASSES * cost, *_CELLS)) / trainer.groups**1.5 + _FURTHER_PASSES * cost
+    return cells * min(steps / _FULL_STEPS, 1)
+
+
+def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
+    """Waves of new starts, in turn with waves of moves for as long as the leader has any."""
+    assert starter.seeder is not None
+    numbered = (functools.partial(starter.start, n, np.random.default_rng([seed, n])) for n in itertools.count(1))
+    starts = itertools.chain([lambda: first], numbered)
+    race.wave(starts, are_starts=True)
+    if race.is_unanimous:
+        return
+
+    moved, proposals = None, iter(())
+    while not race.is_over:
+        if race.has_leader and movable(starter.seeder):
+            if moved is None or moved > race.leader.objective + _SAME:
+                moved, proposals = race.leader.objective, _moves(starter, race.leader, [seed, 0, race.trials])
+            if race.wave(proposals, are_starts=False):
+                continue
+        if not race.is_over:
+            race.wave(starts, are_starts=True)
+
+
+def _moves(starter: Starter, leader: Descent, seed: Sequence[int]) -> Iterator[Maker]:
+    assert starter.seeder is not None
+    start, rng = starter.at(leader.run.params), np.random.default_rng(seed)
+    for guesses in moves(starter.seeder, starter.guesses_under(start), rng):
+        yield functools.partial(starter.fitted_to, guesses, start, 0, GENTLE, *rng.spawn(1))
+
+
+class _Race:
+    """The trials so far: the best of them, what they have cost, and how far they agree."""
+
+    def __init__(self, trainer: Trainer, budget: float) -> None:
+        self._trainer, self._left = trainer, budget
+        self._tolerance = max(trainer.options.tol, _TOLERANCE)
+        self._most_steps = trainer.options.max_iter or _HEATS[-1]
+        self._start_cost = _START_CELLS + _START_PASSES * trainer.pass_cost
+        self._leader: Descent | None = None
+        self._error: NumericalError | None = None
+        self._of_starts: list[float] = []
+        self.trials = self._failures = 0
+
+    @property
+    def has_leader(self) -> bool:
+        return self._leader is not None
+
+    @property
+    def leader(self) -> Descent:
+        """If all trials have failed, this raises the first one's error."""
+        if self._leader is None:
+            assert self._error is not None
+            raise self._error
+        return self._leader
+
+    @property
+    def room(self) -> int:
+        """The trials that the budget still pays for, up to their second heat."""
+        return int(self._left / (self._start_cost + _HEATS[1] * self._trainer.pass_cost))
+
+    @property
+    def _finders(self) -> int:
+        """The starts that have reached the leader's optimum."""
+        return sum(objective < self.leader.objective + _SAME for objective in self._of_starts if self.has_leader)
+
+    @property
+    def is_unanimous(self) -> bool:
+        return self._finders == len(self._of_starts)
+
+    @property
+    def is_over(self) -> bool:
+        patience = _PATIENCE[int(np.clip(self._finders, 1, len(_PATIENCE))) - 1] if self.has_leader else 2 * _WAVE
+        return self.room < 1 or self._failures >= patience
+
+    def wave(self, makers: Iterator[Maker], are_starts: bool) -> bool:
+        """Run the next few trials. Whether one of them has found a better optimum."""
+        chosen = list(itertools.islice(makers, min(_WAVE, self.room)))
+        before = self.leader.objective if self.has_leader else np.inf
+        self._left -= len(chosen) * self._start_cost
+        trials = self._side_by_side([functools.partial(self._first_heat, make) for make in chosen])
+        self._left -= sum(trial.passes for trial in trials) * self._trainer.pass_cost
+        field = self._heats([*filter(None, [self._leader]), *trials])
+
+        best = min(field, key=lambda trial: trial.objective, default=None)
+        # Within rounding the earliest wins, so that no layout of the data changes the fit.
+        ties = (trial for trial in field if best and trial.objective <= best.objective + 1e-9 * abs(best.objective))
+        self._leader = next(ties, None)
+        if are_starts:
+            self._of_starts += [trial.objective for trial in trials] + [np.inf] * (len(chosen) - len(trials))
+        has_improved = self.has_leader and self.leader.objective < before - _SAME
+        self.trials += len(chosen)
+        self._failures = 0 if has_improved else self._failures + len(chosen)
+        return has_improved
+
+    def _first_heat(self, make: Maker) -> Descent:
+        params, _, beliefs = make()
+        return self._advanced(self._trainer.descent(params, beliefs), _HEATS[0])
+
+    def _advanced(self, trial: Descent, steps: int) -> Descent:
+        trial.advance(min(steps, self._most_steps), self._tolerance)
+        return trial
+
+    def _heats(self, field: list[Descent]) -> list[Descent]:
+        """Advance those that might yet lead, the best first while the budget lasts. Returns those that do not fail."""
+        cost = self._trainer.pass_cost
+        for steps in _HEATS[1:]:
+            field = sorted(field, key=lambda trial: not trial.history)
+            lead = min((trial.objective for trial in field), default=np.inf)
+            hopeful = [trial for trial in field if len(trial.history) < steps and _may_reach(trial, lead)]
+            going_on = sorted(hopeful, key=lambda trial: trial.objective)[
+                : int(max(self._left, 0) / (cost * steps / 2))
+            ]
+            passes = sum(trial.passes for trial in going_on)
+            sound = self._side_by_side([functools.partial(self._advanced, trial, steps) for trial in going_on])
+            self._left -= (sum(trial.passes for trial in going_on) - passes) * cost
+            field = [trial for trial in field if trial in sound or trial not in going_on]
+        return field
+
+    def _side_by_side(self, calls: Sequence[Callable[[], Descent]]) -> list[Descent]:
+        """The results, in order, of those that do not fail numerically."""
+        results = []
+        tasks: Tasks[Descent] = Tasks()
+        with tasks:
+            others = [functools.partial(tasks.result, tasks.start(call)) for call in calls[1:]]
+            for result in [*calls[:1], *others]:
+                try:
+                    results.append(result())
+                except NumericalError as error:
+                    self._error = self._error or error
+        return results
+
+
+def _may_reach(trial: Descent, objective: float) -> bool:
+    """Whether it is still going, and might get as low as this."""
+    if trial.run.stop_reason != "max_iter":
+        return False
+    recent = trial.history[-4:]
+    rate = (recent[0] - recent[-1]) / max(len(recent) - 1, 1)
+    return trial.objective - min(_OPTIMISM * trial.gain_left, _HORIZON * rate) < objective + _SAME

@@ -92,7 +92,11 @@ class DescentBlock(ContinuousBlock):
         return Posterior({self.variable.name: self.belief(named)})
 
     def start(self, scope: Scope) -> Posterior:
-        location = self.transform.inv(scope.origin(self.variable.name))
+        return self.around(scope, scope.origin(self.variable.name))
+
+    def around(self, scope: Scope, value: Array) -> Posterior:
+        """A first Q at this value, which broadcasts against (plates..., samples, own axes...)."""
+        location = self.transform.inv(value)
         if self.variable.mask is not None:
             location = jnp.clip(location, -_FARTHEST, _FARTHEST)
         return self._posterior(scope, self.first_coordinates(scope, location))

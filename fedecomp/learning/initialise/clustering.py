@@ -1,115 +1,220 @@
-"""k-means and principal components of a matrix, (rows, features), each fitted to a sample of its rows."""
+"""k-means, principal components and scales of a matrix, (rows, columns), each fitted to a sample of its rows."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.sparse import csr_array
-from sklearn.decomposition import PCA
-from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import randomized_svd
 
-_ROWS = 4096
-_ROWS_PER_CLUSTER = 40
-_LLOYD_STEPS = 15
+_ROWS = 2048
+_ROWS_PER_CLUSTER = 60
+# Of a sample of rows, this share is taken from the most remote ones, so that it keeps small clusters that lie far out.
+_REMOTE_SHARE = 1 / 32
+_LLOYD_STEPS = 10
 # EM does the rest once fewer than this share of the rows change their cluster.
 _SETTLED = 0.005
-# k-means is restarted while all runs together cost less than this many multiplications for each step.
-_RESTART_BUDGET = 2**21
-_MOST_RUNS = 4
 _POWER_STEPS = 3
+# The further columns with which the strongest components of sparse rows are sought.
+_OVERSAMPLING = 10
 # A principal component with less than this share of the first one's variance is rounding.
-_WEAKEST = 1e-9
+_WEAKEST = 1e-13
+
+# A column's width is measured on this many rows, from the gaps between this many quantiles.
+_WIDTH_ROWS = 512
+_GAPS = 32
+# A gap counts as no less and no more than these multiples of the median gap.
+_GAP_LIMITS = (0.1, 30)
 
 
-def _sampled(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def sampled(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     return rows if len(rows) <= count else rows[rng.choice(len(rows), count, replace=False)]
+
+
+def widths(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each column, the standard deviation of a Normal with the same entropy; 1 if it is constant.
+
+    The entropy is the mean logarithm of the gaps between quantiles. Empty space hardly adds to it, so neither the
+    distance between clusters nor a wild value makes a column wide.
+    """
+    ordered = np.sort(sampled(rows, _WIDTH_ROWS, rng), 0)
+    count = int(np.clip(len(ordered) // 4, 1, _GAPS))
+    gaps = np.sort(np.diff(ordered[np.linspace(0, len(ordered) - 1, count + 1).astype(int)], axis=0), 0)
+    ties = (gaps == 0).sum(0)
+    median = np.take_along_axis(gaps, ((ties + count - 1) // 2)[None], 0)[0]
+    typical = np.where(median > 0, median, 1)
+    logs = np.log(np.clip(gaps / typical, *_GAP_LIMITS))
+    return np.where(median > 0, typical * np.exp(logs.mean(0)) * count / np.sqrt(2 * np.pi * np.e), 1)
+
+
+def deviations(rows: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation; 1 if it is constant."""
+    found = rows.std(0)
+    return np.where(found > 1e-12 * np.abs(rows[0]), found, 1)
+
+
+def one_hot(labels: np.ndarray, count: int) -> np.ndarray:
+    return np.eye(count)[labels]
+
+
+def means_by(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """(clusters, columns): the rows' mean under each column of `weights`. It is 0 for a cluster without weight."""
+    return weights.T @ rows / np.maximum(weights.sum(0), 1e-300)[:, None]
+
+
+def _closeness(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """(rows, centres): (|row|² - |row - centre|²) / 2."""
+    found = rows @ centres.T
+    found -= 0.5 * (centres**2).sum(1)
+    return found
 
 
 def nearest(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """The number of each row's nearest centre."""
-    return (rows @ centres.T - 0.5 * (centres**2).sum(1)).argmax(1)
+    return _closeness(rows, centres).argmax(1)
+
+
+def remoteness(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Each row's squared distance from its nearest centre."""
+    return np.einsum("ij,ij->i", rows, rows) - 2 * _closeness(rows, centres).max(1)
 
 
 def kmeans(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The centres, (count, features), of the best of a few runs. Some are equal if there are too few distinct rows.
+    """The centres, (count, columns). Some are equal if there are too few distinct rows.
 
-    scikit-learn's `KMeans` finds none better. On a busy machine its OpenMP threads cost more than a whole small fit,
-    and it sets the BLAS threads of the whole process, while other fits run beside this one.
+    Twice as many centres are spread out, which seldom misses a cluster, and then joined by Ward's rule.
     """
-    rows = _sampled(rows, max(_ROWS, _ROWS_PER_CLUSTER * count), rng)
-    runs = int(np.clip(_RESTART_BUDGET // (rows.size * count), 1, _MOST_RUNS))
-    results = [_lloyd(rows, _spread_out(rows, count, rng)) for _ in range(runs)]
-    centres, _ = min(results, key=lambda result: result[1])
-    return centres
+    rows = _with_remote_rows(rows, count, rng)
+    centres = lloyd(rows, spread_out(rows, 2 * count, rng), steps=2)
+    sizes = np.bincount(nearest(rows, centres), minlength=len(centres))
+    return lloyd(rows, _joined(centres, sizes, count))
 
 
-def _spread_out(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Greedy k-means++: of a few rows drawn by their squared distance to the centres, take the one that helps most."""
+def _with_remote_rows(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A sample of the rows that is large enough for `count` clusters."""
+    size = max(_ROWS, _ROWS_PER_CLUSTER * count)
+    if len(rows) <= size:
+        return rows
+    usual, remote = sampled(rows, size, rng), int(_REMOTE_SHARE * size)
+    distances = remoteness(rows, usual[: 8 * count])
+    return np.concatenate([usual, rows[np.sort(np.argpartition(distances, -remote)[-remote:])]])
+
+
+def spread_out(rows: np.ndarray, count: int, rng: np.random.Generator, given: np.ndarray | None = None) -> np.ndarray:
+    """`count` rows that lie far from each other, and from the `given` centres.
+
+    Greedy k-means++: of a few rows drawn by their squared distance to the centres, take the one that helps most.
+    """
     norms = (rows**2).sum(1)
-    chosen: list[int] = []
-    distance = np.full(len(rows), np.inf)
-    for _ in range(count):
-        cumulative = np.cumsum(distance if chosen else np.ones(len(rows)))
-        draws = rng.random(2 + int(np.log(count)) if chosen else 1)
-        candidates = np.searchsorted(cumulative, draws * cumulative[-1]).clip(max=len(rows) - 1)
-        to_candidates = np.maximum(norms[candidates, None] - 2 * rows[candidates] @ rows.T + norms, 0)
-        outcomes = np.minimum(distance, to_candidates)
+    chosen = [rng.integers(len(rows))] if given is None else []
+    distance = np.maximum(remoteness(rows, rows[chosen] if given is None else given), 0)
+    for draws in rng.random((count - len(chosen), 3)):
+        cumulative = distance.cumsum()
+        candidates = np.minimum(cumulative.searchsorted(draws * cumulative[-1]), len(rows) - 1)
+        outcomes = np.clip(norms[candidates, None] - 2 * rows[candidates] @ rows.T + norms, 0, distance)
         best = outcomes.sum(1).argmin()
         chosen.append(candidates[best])
         distance = outcomes[best]
     return rows[chosen]
 
 
-def _lloyd(rows: np.ndarray, centres: np.ndarray) -> tuple[np.ndarray, float]:
-    """Better centres, and the sum of the rows' squared distances to them. An empty cluster keeps its centre."""
+def lloyd(
+    rows: np.ndarray, centres: np.ndarray, steps: int = _LLOYD_STEPS, pinned: np.ndarray | None = None
+) -> np.ndarray:
+    """Better centres. An empty cluster keeps its own. A row stays in its `pinned` cluster, unless that is -1."""
     labels = np.full(len(rows), -1)
-    for _ in range(_LLOYD_STEPS):
+    for _ in range(steps):
         labels, before = nearest(rows, centres), labels
-        if (labels != before).mean() < _SETTLED:
+        if pinned is not None:
+            labels = np.where(pinned >= 0, pinned, labels)
+        if np.count_nonzero(labels != before) < _SETTLED * len(rows):
             break
-        members = (labels == np.arange(len(centres))[:, None]).astype(rows.dtype)
-        sizes = np.bincount(labels, minlength=len(centres))[:, None]
-        centres = np.where(sizes > 0, members @ rows / np.maximum(sizes, 1), centres)
-    return centres, ((rows - centres[labels]) ** 2).sum()
+        members = one_hot(labels, len(centres))
+        centres = np.where(members.any(0)[:, None], means_by(members, rows), centres)
+    return centres
+
+
+def _joined(centres: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
+    """Ward's rule: join the two clusters for which that adds least to the sum of squares, until `count` are left."""
+    centres, sizes = centres.copy(), np.maximum(sizes, 1e-9)
+    is_left = np.ones(len(centres), bool)
+
+    def costs_with(i: int) -> np.ndarray:
+        added = ((centres - centres[i]) ** 2).sum(1) / (1 / sizes + 1 / sizes[i])
+        added[i] = np.inf
+        return np.where(is_left, added, np.inf)
+
+    costs = np.array([costs_with(i) for i in range(len(centres))])
+    for _ in range(len(centres) - count):
+        i, j = sorted(divmod(int(costs.argmin()), len(centres)))
+        centres[i] += (centres[j] - centres[i]) * sizes[j] / (sizes[i] + sizes[j])
+        sizes[i] += sizes[j]
+        is_left[j] = False
+        costs[j] = costs[:, j] = np.inf
+        costs[i] = costs[:, i] = costs_with(i)
+    return centres[is_left]
 
 
 def directions(rows: csr_array, count: int, rng: np.random.Generator) -> np.ndarray:
     """Sparse rows as unit vectors among their strongest components (latent semantic analysis).
 
-    Two short histograms over many categories hardly overlap, so only this shows which are alike.
+    Two short histograms over many categories hardly overlap, so only this shows which are alike. The components come
+    from a few steps of subspace iteration.
     """
-    used = rows[:, np.flatnonzero(np.bincount(rows.indices, minlength=1))]
-    if not used.nnz:
+    if not rows.nnz:
         return np.zeros((rows.shape[0], 1))
-    scores, strengths, _ = randomized_svd(
-        used,
-        min(count + 1, *used.shape),
-        n_iter=_POWER_STEPS,
-        power_iteration_normalizer="none",
-        random_state=rng.integers(2**31),
-    )
-    return normalize(scores * strengths)
+    basis = rng.standard_normal((rows.shape[0], min(count + 1 + _OVERSAMPLING, rows.shape[0])))
+    for _ in range(_POWER_STEPS + 1):
+        basis, _ = np.linalg.qr(rows @ (rows.T @ basis))
+    projected = rows.T @ basis
+    squares, axes = np.linalg.eigh(projected.T @ projected)
+    scores = (basis @ axes * np.sqrt(np.maximum(squares, 0)))[:, ::-1][:, : count + 1]
+    scores = scores * np.sign(rng.standard_normal(len(scores)) @ scores)
+    return scores / np.maximum(np.linalg.norm(scores, axis=1, keepdims=True), 1e-12)
 
 
-def principal_scores(rows: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Scores of unit variance, (rows, count), and what they leave unexplained of the centred rows.
+class Axes(NamedTuple):
+    """Principal axes, (columns, axes), from the strongest down, and the variance along each."""
 
-    Noise stands in for missing components.
-    """
-    rows = rows - rows.mean(0)
-    axes, variances = _principal_axes(_sampled(rows, _ROWS, rng), count)
-    # scikit-learn takes an axis's sign from its largest entry. Entries can tie, and then rounding would decide.
+    axes: np.ndarray
+    variances: np.ndarray
+
+
+def principal_axes(centred: np.ndarray, rng: np.random.Generator) -> Axes:
+    """All that are more than rounding."""
+    rows = sampled(centred, 2 * _ROWS, rng)
+    variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
+    # Rounding decides the signs that LAPACK gives.
     axes = axes * np.sign(rng.standard_normal(len(axes)) @ axes)
-    projected = rows @ axes
-    noise = rng.standard_normal((len(rows), count - len(variances)))
-    return np.hstack([projected / np.sqrt(variances), noise]), rows - projected @ axes.T
+    is_strong = variances > max(_WEAKEST * variances[-1], 1e-24)
+    return Axes(axes[:, is_strong][:, ::-1], variances[is_strong][::-1])
 
 
-def _principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """At most `count` axes, (features, axes), and the variance along each."""
-    if (rows == rows[0]).all():
-        return np.zeros((rows.shape[1], 0)), np.zeros(0)
-    pca = PCA(min(count, *rows.shape), svd_solver="covariance_eigh").fit(rows)
-    variances = pca.explained_variance_ * (1 - 1 / len(rows))
-    is_strong = variances > _WEAKEST * variances[0]
-    return pca.components_[is_strong].T, variances[is_strong]
+class Scores(NamedTuple):
+    """The posterior of a standard Normal latent under probabilistic PCA.
+
+    Attributes:
+        means: (rows, size).
+        variances: (size,). With the variance of the means, each adds up to 1.
+        unexplained: What the components leave of the centred rows.
+    """
+
+    means: np.ndarray
+    variances: np.ndarray
+    unexplained: np.ndarray
+
+
+def principal_scores(rows: np.ndarray, size: int, rng: np.random.Generator) -> Scores:
+    """A component with the variance λ has the posterior variance σ² / λ, where σ² is the mean of those left out.
+
+    If none is left out, σ² is a tenth of the weakest. Noise stands in for components that the rows lack.
+    """
+    centred = rows - rows.mean(0)
+    axes, strengths = principal_axes(centred, rng)
+    kept, left_out = strengths[:size], strengths[size:]
+    noise = left_out.mean() if len(left_out) else 0.1 * kept.min(initial=np.inf)
+    projected = centred @ axes[:, :size]
+    lacking = size - len(kept)
+    variances = np.concatenate([np.minimum(noise / kept, 0.9), np.full(lacking, 0.5)])
+    scores = np.hstack([projected / np.sqrt(kept), rng.standard_normal((len(rows), lacking))])
+    return Scores(scores * np.sqrt(1 - variances), variances, centred - projected @ axes[:, :size].T)

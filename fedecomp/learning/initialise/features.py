@@ -12,103 +12,123 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import uniform_filter1d
 from scipy.sparse import coo_array, csr_array, issparse, vstack
 
-from fedecomp.density.state import Batch, Parameters
-from fedecomp.execution.corpus import Corpus
-from fedecomp.graph import Variable
+from fedecomp.density.state import Batch
+from fedecomp.graph import Graph, Variable, is_lagged, lagged
 from fedecomp.learning.initialise.clustering import directions
+from fedecomp.learning.initialise.elements import Elements, HostStack, aligned, element_weights, neighbours
+from fedecomp.learning.initialise.scales import Scaling
+from fedecomp.learning.initialise.sites import View
 from fedecomp.tensors import Tensor, plate_dim, plate_dims
 
 # An input with more columns than these is reduced to fewer.
 _WIDEST = 256
-# The steps of a chain that make up an element's context.
-_CONTEXT = 5
-# More than the samples in any part of a corpus.
-_PART_STRIDE = 2**40
+# Pairs are counted of up to this many categories.
+_MOST_PAIRED = 64
 
 
-class Rows(NamedTuple):
-    """A matrix of features.
+class Observations(NamedTuple):
+    """What the latents of one view are guessed from.
 
     Attributes:
-        values: (rows, columns), for all chunks end to end and with their padding.
-        real: The rows that are not padding, in the order of the samples. No layout changes `values[real]`.
+        values: (rows, columns).
+        units: (columns,): what a real column was divided by. It is 0 for one that stands for categories.
+        regressors: (rows, any number of columns), standardised.
+        runs: Along a chain, the number of each row's sequence.
     """
 
     values: np.ndarray
-    real: np.ndarray
+    units: np.ndarray
+    regressors: np.ndarray
+    runs: np.ndarray | None
+
+    @property
+    def is_real(self) -> np.ndarray:
+        return self.units > 0
+
+    def at(self, rows: np.ndarray) -> Observations:
+        """Some rows, by a mask or by rising numbers."""
+        runs = None if self.runs is None else self.runs[rows]
+        return Observations(self.values[rows], self.units, self.regressors[rows], runs)
+
+
+class _Columns(NamedTuple):
+    values: np.ndarray
+    units: np.ndarray
 
 
 class Features:
-    """Turns the chunks of a corpus into rows, and rows back into chunks."""
+    """Reads observations from stacks. All that it reads of one input lies in the same space."""
 
-    def __init__(self, corpus: Corpus, params: Parameters, rng: np.random.Generator) -> None:
-        self.graph, self.rng = corpus.network.graph, rng
-        self.locations = {name: np.asarray(location) for name, location in params.locations.items()}
-        self.scales = {name: np.asarray(scale) for name, scale in params.scales.items()}
-        self.chunks: list[Batch] = []
-        self._sample_numbers: list[np.ndarray] = []
-        for number, part in enumerate(corpus.parts()):
-            for i in range(len(part.slots)):
-                self.chunks.append(part.on_host(i))
-                self._sample_numbers.append(number * _PART_STRIDE + part.padded(i))
+    def __init__(self, graph: Graph, scaling: Scaling, rng: np.random.Generator) -> None:
+        self.graph, self.scaling, self.rng = graph, scaling, rng
         self._projections: dict[tuple[str, int], np.ndarray] = {}
 
-    def rows(self, names: Sequence[str], plates: tuple[str, ...], in_context: bool, rank: int) -> Rows:
-        """The inputs `names` side by side, for each element of `plates`.
+    def observations(self, stacks: Sequence[HostStack], elements: Elements, view: View, rank: int) -> Observations:
+        """`rank` is the number of clusters or components that will be sought."""
+        inputs = [self._of_input(stacks, elements, view, self.graph[name], rank) for name in view.inputs]
+        regressors = [np.zeros((len(elements), 0))]
+        for name in view.regressors:
+            values = self._of_input(stacks, elements, view, self.graph[name], rank).values
+            regressors.append(values[neighbours(elements.runs, -1)] if is_lagged(name) else values)
+        return Observations(
+            values=np.hstack([columns.values for columns in inputs]),
+            units=np.concatenate([columns.units for columns in inputs]),
+            regressors=np.hstack(regressors),
+            runs=elements.runs if view.is_chain else None,
+        )
 
-        Args:
-            in_context: Whether to add the mean of each row's neighbours along the last plate.
-            rank: The number of clusters or components that will be sought.
-        """
-        masks = [_weights(chunk, plate_dims(plates)) > 0 for chunk in self.chunks]
-        owners = [np.where(mask, number, -1).ravel() for mask, number in zip(masks, self._sample_numbers, strict=True)]
-        owner = np.concatenate(owners)
-        real = np.argsort(owner, kind="stable")[(owner < 0).sum() :]
-        values = np.hstack([self._of_input(self.graph[name], plates, real, rank) for name in names])
-        if in_context:
-            values = np.hstack([values / 2, _neighbourhood_means(values, masks, len(plates) - 1)])
-        return Rows(values, real)
+    def _of_input(
+        self, stacks: Sequence[HostStack], elements: Elements, view: View, variable: Variable, rank: int
+    ) -> _Columns:
+        parts = [self._of_batch(stack.batch, variable, view) for stack in stacks]
+        if any(map(issparse, parts)):
+            width = max(part.shape[1] for part in parts)
+            for part in parts:
+                part.resize(part.shape[0], width)
+            rows = vstack(parts, "csr")[elements.real]
+            # The columns of a crossed plate mean something else in each sample.
+            ends = np.flatnonzero(np.diff(elements.samples)) + 1 if view.crossed else []
+            values = np.zeros((len(elements), rank + 1))
+            for begin, end in zip([0, *ends], [*ends, len(elements)], strict=True):
+                found = directions(rows[begin:end], rank, self.rng)
+                values[begin:end, : found.shape[1]] = found
+            return _Columns(values, np.zeros(rank + 1))
 
-    def tensors(self, values: np.ndarray, dim: str, plates: tuple[str, ...], dtype: np.dtype) -> list[Tensor]:
-        """Undo `rows`: one tensor for each chunk, with the columns along `dim`."""
-        dims = plate_dims(plates)
-        shapes = [[dict(chunk.shape)[name] for name in dims] for chunk in self.chunks]
-        parts = _split(values, [math.prod(shape) for shape in shapes])
-        return [
-            Tensor(part.T.reshape(-1, *shape).astype(dtype), (dim, *dims))
-            for part, shape in zip(parts, shapes, strict=True)
-        ]
+        values = np.concatenate(parts)[elements.real].astype(np.float64, copy=False)
+        width = values.shape[1]
+        if variable.states:
+            return _Columns(values, np.zeros(width))
+        is_projected = any(name == variable.name for name, _ in self._projections)
+        return _Columns(values, np.ones(width) if is_projected else np.resize(self._scale(variable), width))
 
-    def _of_input(self, variable: Variable, plates: tuple[str, ...], real: np.ndarray, rank: int) -> np.ndarray:
-        parts = [self._of_chunk(chunk, variable, plates) for chunk in self.chunks]
-        if not any(map(issparse, parts)):
-            return np.concatenate(parts)
-        histograms = vstack(parts, "csr")
-        found = directions(histograms[real], rank, self.rng)
-        values = np.zeros((histograms.shape[0], found.shape[1]))
-        values[real] = found
-        return values
+    def _scale(self, variable: Variable) -> np.ndarray:
+        return np.asarray(self.scaling.scales[variable.name]).ravel()
 
-    def _of_chunk(self, chunk: Batch, variable: Variable, plates: tuple[str, ...]) -> np.ndarray | csr_array:
-        """One input's rows. Wide histograms of pooled elements are left sparse."""
+    def _of_batch(self, batch: Batch, variable: Variable, view: View) -> np.ndarray | csr_array:
+        """One input's rows, with the padding. Wide histograms, and the rows of a matrix, are left sparse."""
         name = variable.name
-        inner = [plate for plate in variable.plates if plate not in plates]
-        value, weight = _by_row(chunk, variable, plates, inner)
+        inner = [plate for plate in variable.plates if plate not in view.plates]
+        value, weight = _by_row(batch, variable, view.plates, inner)
         if not variable.states:
-            value = (value - self.locations[name].ravel()) / self.scales[name].ravel() * (weight > 0)
-        # Along plates of fixed length, each position gets columns of its own.
-        is_pooled = not all(self.graph.plates[plate] for plate in inner)
+            value = (value - np.asarray(self.scaling.locations[name]).ravel()) / self._scale(variable) * (weight > 0)
+        # Where the positions along a plate have a meaning, each gets columns of its own.
+        is_pooled = not all(plate in self.graph.capacities or plate in view.crossed for plate in inner)
         if not is_pooled:
             value, weight = value.reshape(len(value), 1, -1), weight.reshape(len(value), 1, -1)
-        share = weight / np.maximum(weight.sum(1, keepdims=True), 1e-300)
+        if not variable.states and not is_pooled:
+            return csr_array(value[:, 0]) if view.crossed else self._narrowed(name, value[:, 0])
 
+        share = weight / np.maximum(weight.sum(1, keepdims=True), 1e-300)
         if not variable.states:
             return self._narrowed(name, _mean_and_deviation(value, share))
-        roots = _histograms(value, share, variable.states).sqrt()
-        return roots if is_pooled and roots.shape[1] > _WIDEST else self._narrowed(name, roots)
+        states = variable.states
+        if is_pooled and states <= _MOST_PAIRED and any(lagged(name) in f.parents for f in self.graph.touching[name]):
+            # An observed chain is described by its transitions.
+            value, share, states = value[:, :-1] * states + value[:, 1:], share[:, 1:], states**2
+        roots = _histograms(value, share, states).sqrt()
+        return roots if view.crossed or (is_pooled and roots.shape[1] > _WIDEST) else self._narrowed(name, roots)
 
     def _narrowed(self, name: str, values: np.ndarray | csr_array) -> np.ndarray:
         """Dense rows. Wide ones are projected at random, which keeps their distances."""
@@ -120,44 +140,25 @@ class Features:
         return values @ self._projections[name, width]
 
 
-def _aligned(tensor: Tensor, dims: Sequence[str]) -> np.ndarray:
-    """The tensor's array with these dimensions, of length 1 where it lacks one."""
-    order = [tensor.dims.index(dim) for dim in dims if dim in tensor.dims]
-    lacking = [i for i, dim in enumerate(dims) if dim not in tensor.dims]
-    return np.expand_dims(tensor.data.transpose(order), lacking)
-
-
-def _weights(chunk: Batch, dims: Sequence[str]) -> np.ndarray:
-    """How much each element counts; 0 for padding. Dimensions that are not plates have length 1."""
-    sizes = dict(chunk.shape)
-    weights = np.ones([sizes.get(dim, 1) for dim in dims])
-    for dim in dims:
-        if dim in chunk.weights:
-            weights = weights * _aligned(chunk.weights[dim], dims)
-    return weights
-
-
 def _by_row(
-    chunk: Batch, variable: Variable, plates: tuple[str, ...], inner: Sequence[str]
+    batch: Batch, variable: Variable, plates: tuple[str, ...], inner: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """An input's values and weights, both (elements of `plates`, elements of the `inner` plates, own size)."""
     outer_dims = plate_dims(plates)
     dims = (*outer_dims, *map(plate_dim, inner), *variable.dims)
-    weight = _weights(chunk, dims)
-    if variable.name in chunk.present:
-        weight = weight * _aligned(chunk.present[variable.name], dims)
+    weight = element_weights(batch, dims)
+    if variable.name in batch.present:
+        weight = weight * aligned(batch.present[variable.name], dims)
     # Dense counts have no values: their plate runs over the categories.
-    tensor = chunk.values.get(variable.name) or Tensor(np.arange(variable.states), (variable.time,))
+    tensor = batch.values.get(variable.name) or Tensor(np.arange(variable.states), (variable.time,))
     shape = (math.prod(weight.shape[: len(outer_dims)]), -1, variable.size)
-    value, weight = np.broadcast_arrays(_aligned(tensor, dims), weight)
+    value, weight = np.broadcast_arrays(aligned(tensor, dims), weight)
     return value.reshape(shape), weight.reshape(shape)
 
 
 def _mean_and_deviation(value: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """From (rows, pooled, columns) to (rows, 2 * columns), or to (rows, columns) if nothing is pooled."""
+    """From (rows, pooled, columns) to (rows, 2 * columns)."""
     mean = (share * value).sum(1)
-    if value.shape[1] == 1:
-        return mean
     variance = (share * (value - mean[:, None]) ** 2).sum(1)
     return np.hstack([mean, np.sqrt(variance)])
 
@@ -168,16 +169,3 @@ def _histograms(codes: np.ndarray, share: np.ndarray, states: int) -> csr_array:
     row, _, column = counted
     cells = (row, column * states + codes[counted])
     return coo_array((share[counted], cells), (len(codes), codes.shape[2] * states)).tocsr()
-
-
-def _neighbourhood_means(values: np.ndarray, masks: Sequence[np.ndarray], axis: int) -> np.ndarray:
-    """Each row's mean over a window along one axis of its chunk. Padding counts as zero."""
-    means = []
-    for part, mask in zip(_split(values, [mask.size for mask in masks]), masks, strict=True):
-        grid = part.reshape(*mask.shape, -1) * mask[..., None]
-        means.append(uniform_filter1d(grid, _CONTEXT, axis, mode="constant").reshape(part.shape))
-    return np.concatenate(means)
-
-
-def _split(values: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum(counts)[:-1])

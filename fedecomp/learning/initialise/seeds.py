@@ -1,133 +1,276 @@
-"""Seeds: first guesses at the latents, from the observations below them in the graph.
+"""Seeds: guesses at all of a model's latents, from the observations below them in the graph.
 
-A discrete latent gets the k-means clusters of those observations, and a Gaussian one that a parameter multiplies gets
-their principal components. Latents with the same children take turns on what the earlier ones left unexplained.
+A discrete latent gets one of the kinds of guess in `guesses`, and a Gaussian one that a parameter multiplies gets
+principal components. Latents with the same view take turns: each is guessed within the states of those that it is
+drawn by, and from what the others leave unexplained.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from fedecomp.density.state import Parameters
 from fedecomp.execution.corpus import Corpus
-from fedecomp.graph import Graph, Variable, current, interacts
-from fedecomp.learning.initialise.clustering import kmeans, nearest, principal_scores
-from fedecomp.learning.initialise.features import Features, Rows
-from fedecomp.plan import Plan, is_temporal, spread_of
-from fedecomp.tensors import Tensor, is_plate
+from fedecomp.graph import current, is_lagged
+from fedecomp.inference.seeded import Seeds
+from fedecomp.learning.initialise.clustering import means_by
+from fedecomp.learning.initialise.components import guess_means
+from fedecomp.learning.initialise.elements import Elements, neighbours, on_host
+from fedecomp.learning.initialise.features import Features, Observations
+from fedecomp.learning.initialise.guesses import Guess, Kind, around_labels, kinds_for, labels_alone
+from fedecomp.learning.initialise.known import given_rows, is_mostly_missing, labelled_rows
+from fedecomp.learning.initialise.numbering import Odds, by_first_member, fitting_labels, fitting_odds
+from fedecomp.learning.initialise.scales import Scaling
+from fedecomp.learning.initialise.sites import Site, find_sites, has_shared_noise, parents_of, random_effects
+from fedecomp.tensors import Tensor
 
-# Clusters of categories are rough, so only this share of the probability goes to the nearest one.
-_TRUST_IN_CATEGORIES = 0.8
+# The variance around a Gaussian latent's values from `init`, as a share of their own.
+_GIVEN_VARIANCE = 1e-3
+
+# By discrete latent.
+Guesses = dict[str, Guess]
 
 
-class _View(NamedTuple):
-    """The rows that a latent is guessed from. Latents with equal views take turns on the same rows.
+class Seeding(NamedTuple):
+    """The seeds of each stack, and the variances of the seeded Gaussians."""
+
+    seeds: list[Seeds]
+    variances: dict[str, np.ndarray]
+
+
+class Seeder:
+    """Makes seeds for a corpus in memory. It reads the data once, and may then be used by several threads.
+
+    `given` holds the user's starts, and `odds` what is known of each hidden discrete variable's distribution.
 
     Attributes:
-        inputs, plates, in_context: See `Features.rows`.
-        owner: The latent, if it is no parent of the inputs. It then explains other latents, and has the rows to itself.
+        known: For a latent that is given, or an input that is partly observed, a row for each element. An unknown
+            state's row is 0, and an unknown value is NaN.
+        guessed: The discrete sites that are neither wholly known nor copies of others.
     """
 
-    inputs: tuple[str, ...]
-    plates: tuple[str, ...]
-    in_context: bool
-    owner: str | None
+    def __init__(
+        self,
+        corpus: Corpus,
+        scaling: Scaling,
+        given: Mapping[str, np.ndarray],
+        odds: Mapping[str, Odds],
+        rng: Generator,
+    ) -> None:
+        self.network, self.scaling, self.given = corpus.network, scaling, given
+        self.graph = graph = corpus.network.graph
+        parts = list(corpus.parts())
+        sites = find_sites(self.network, given)
+        self._effects = random_effects(self.network.plan, given)
+        self._stacks = stacks = on_host(parts) if sites or self._effects else []
+        self._stack_count = sum(len(part.slots) for part in parts)
+        self.sites = [site for site in sites if not site.latent.is_data or is_mostly_missing(stacks, site.latent)]
+        all_plates = {site.view.plates for site in self.sites}
+        self._elements = {plates: Elements(stacks, plates) for plates in all_plates}
 
+        self.known = {}
+        for site in self.sites:
+            if site.name in given:
+                self.known[site.name] = given_rows(parts, self.elements(site), site.latent, given[site.name])
+            elif site.latent.is_data:
+                self.known[site.name] = labelled_rows(stacks, self.elements(site), site.latent)
+        discrete = [site for site in self.sites if site.latent.states]
+        self.odds = {site.name: odds[site.name] for site in discrete}
+        self._copies = [site for site in discrete if self._is_copy(site)]
+        self.guessed = [site for site in discrete if site not in self._copies and self._has_unknown_states(site)]
 
-def make_seeds(
-    corpus: Corpus, params: Parameters, given: Collection[str], rng: np.random.Generator
-) -> list[dict[str, Tensor]]:
-    """For each stack: probabilities of discrete latents, and means of Gaussian ones.
+        features = Features(graph, scaling, rng)
+        self._seen = {}
+        for site in self.sites:
+            is_guessed = site in self.guessed or not (site.latent.states or site.name in given)
+            if is_guessed and site.view not in self._seen:
+                rank = site.latent.states or site.latent.size
+                self._seen[site.view] = features.observations(stacks, self.elements(site), site.view, rank)
+        self.kinds = {site.name: self._kinds(site) for site in self.guessed}
 
-    `given` names the parameters whose starts the user chose.
-    """
-    plan, graph = corpus.network.plan, corpus.network.graph
-    features = Features(corpus, params, rng)
-    seeds: list[dict[str, Tensor]] = [{} for _ in features.chunks]
-    unexplained: dict[_View, Rows] = {}
-    latents = [graph[name] for name in graph.ordered(plan.block_of) if _needs_seed(plan, name, given)]
-    discrete_first = sorted(latents, key=lambda latent: not latent.states)
-    for latent in discrete_first:
-        view = _view_of(graph, latent)
-        if view is None:
-            continue
-        if view not in unexplained:
-            unexplained[view] = features.rows(view.inputs, view.plates, view.in_context, latent.states or latent.size)
-        rows = unexplained[view]
-        if not len(rows.real):
-            continue
-        if latent.states:
-            trust = _TRUST_IN_CATEGORIES if all(graph[name].states for name in view.inputs) else 1.0
-            probabilities, unexplained[view] = _guess_states(rows, latent.states, trust, rng)
-            tensors = features.tensors(probabilities, latent.name, view.plates, corpus.network.dtype)
-        else:
-            means, unexplained[view] = _guess_means(rows, latent.size, rng)
-            tensors = features.tensors(means, "%0", view.plates, np.dtype(np.float64))
-        for seed, tensor in zip(seeds, tensors, strict=True):
-            seed[latent.name] = tensor
-    return seeds
+    def elements(self, site: Site) -> Elements:
+        return self._elements[site.view.plates]
 
-
-def _needs_seed(plan: Plan, name: str, given: Collection[str]) -> bool:
-    """No seed is needed where the user's start already tells the states apart, or where inference finds the scale."""
-    graph = plan.graph
-    children = [factor for factor in graph.children(name) if factor.variable.name != name]
-    for factor in children:
-        telling = factor.parents - spread_of(factor).link.inputs if factor.gaussian else factor.parents
-        if telling.intersection(given):
+    def _is_copy(self, site: Site) -> bool:
+        copy = self.odds[site.name].copy
+        if copy is None or site.name in self.known:
             return False
-    if not plan.is_gaussian(name):
-        return graph[name].states > 1 and graph[name].role == "latent"
-    for factor in children:
-        loc = factor.arguments["loc"]
-        parameters = [other for other in loc.inputs if not is_plate(other) and graph[other].shared]
-        if any(interacts(loc, name, parameter) for parameter in parameters):
-            return True
-    return False
+        return any(other.name == current(copy.source) and other.view.plates == site.view.plates for other in self.sites)
 
+    def _has_unknown_states(self, site: Site) -> bool:
+        if not site.view.inputs or not len(self.elements(site)):
+            return False
+        return site.name not in self.known or not self.known[site.name].any(1).all()
 
-def _observed_below(graph: Graph, name: str) -> tuple[str, ...]:
-    """The inputs that a variable reaches through latents alone."""
-    seen: set[str] = set()
-    waiting = [name]
-    while waiting:
-        children = {factor.variable.name for factor in graph.children(waiting.pop())} - seen
-        seen |= children
-        waiting += [child for child in children if not graph[child].is_data]
-    return graph.ordered(other for other in seen if graph[other].is_data and other != name)
+    def _kinds(self, site: Site) -> list[Kind]:
+        """States that the user has given are not left to a race, which might abandon them."""
+        shared_noise = has_shared_noise(self.graph, site.view)
+        kinds = kinds_for(self._seen[site.view], shared_noise, self.odds[site.name].moves_forward)
+        known = self.known.get(site.name)
+        if known is None or not known.any():
+            return kinds
+        from_labels = [functools.partial(kind, known) for kind in (around_labels, labels_alone)]
+        return [from_labels[0]] if site.name in self.given else [*from_labels, *kinds]
 
+    def unexplained(self, site: Site, others: Guesses) -> Observations:
+        """The site's observations, less their means under the other latents that act on them side by side with it."""
+        seen = self._seen[site.view]
+        for other in self._sharing(site, others):
+            if other.name not in parents_of(self.graph, site) and site.name not in parents_of(self.graph, other):
+                probabilities = others[other.name].probabilities
+                seen = seen._replace(values=seen.values - probabilities @ means_by(probabilities, seen.values))
+        return seen
 
-def _view_of(graph: Graph, latent: Variable) -> _View | None:
-    """None if nothing below the latent is observed."""
-    names = _observed_below(graph, latent.name)
-    if not names:
+    def _sharing(self, site: Site, guesses: Guesses) -> list[Site]:
+        """The other sites that have this one's rows, and a guess."""
+        guessed = [other for other in self.sites if other.name in guesses and other.name != site.name]
+        return [other for other in guessed if other.view._replace(is_chain=site.view.is_chain) == site.view]
+
+    def guess(self, number: int, rng: Generator, held: Guesses | None = None) -> Guesses:
+        """A guess of the kind with this number at each of the `guessed` sites, except those that are `held`."""
+        guesses = dict(held or {})
+        for site in self.sites:
+            if site.latent.states and site.name in self.known and site not in self.guessed:
+                known = self.known[site.name]
+                guesses[site.name] = Guess(np.where(known.any(1, keepdims=True), known, 1 / site.latent.states))
+        for position, site in enumerate(site for site in self.guessed if site.name not in guesses):
+            kinds = self.kinds[site.name]
+            # What suits the first site need not suit the others.
+            own_number = number if position == 0 else number * rng.integers(2)
+            guess = self._twin(site, guesses) or self._guess_one(
+                site, kinds[own_number % len(kinds)], number, guesses, rng
+            )
+            guesses[site.name] = self.numbered(site, guess)
+        return guesses
+
+    def _twin(self, site: Site, guesses: Guesses) -> Guess | None:
+        """The guess at the rows of a matrix, if this site stands for its columns and draws from the same odds."""
+        for other in self.sites:
+            if site.view.crossed and other.name in guesses and other.view.crossed:
+                parents = parents_of(self.graph, site)
+                is_alike = guesses[other.name].probabilities.shape == (len(self.elements(site)), site.latent.states)
+                if is_alike and parents and parents == parents_of(self.graph, other):
+                    return guesses[other.name]
         return None
-    first = graph[names[0]]
-    # One category says little about its cause. A chain's neighbours say more, and else the rest of the sample.
-    is_one_category = len(names) == 1 and first.enumerated and first.plates == latent.plates
-    if is_temporal(graph, [latent.name]):
-        plates = latent.plates
-        in_context = is_one_category or latent.size > sum(graph[name].size for name in names)
-    else:
-        plates = latent.plates[:-1] if is_one_category else latent.plates
-        in_context = False
-    is_parent = any(latent.name in map(current, factor.parents) for name in names for factor in graph.touching[name])
-    return _View(names, plates, in_context, None if is_parent else latent.name)
 
+    def _guess_one(self, site: Site, kind: Kind, number: int, earlier: Guesses, rng: Generator) -> Guess:
+        seen, states = self.unexplained(site, earlier), site.latent.states
+        if site.name in self.known:
+            return kind(seen, states, rng)
+        if site.view.crossed:
+            groups = self.elements(site).samples
+        else:
+            parents = [other for other in self._sharing(site, earlier) if other.name in parents_of(self.graph, site)]
+            groups = self._joint_labels(parents, earlier, len(seen.values))
+        # A posterior over the parameters empties states that are not needed, but only if they start nearly empty.
+        used = max(states >> ((number + 1) // 2 % states.bit_length()), 1) if self.prunes and number % 2 else states
 
-def _guess_states(rows: Rows, states: int, trust: float, rng: np.random.Generator) -> tuple[np.ndarray, Rows]:
-    """Probabilities (rows, states) that favour the nearest cluster, and each row less that cluster's centre."""
-    centres = kmeans(rows.values[rows.real], states, rng)
-    labels = nearest(rows.values, centres)
-    probabilities = trust * np.eye(states)[labels] + (1 - trust) / states
-    return probabilities, Rows(rows.values - centres[labels], rows.real)
+        probabilities, emphasis, is_blind = np.zeros((len(groups), states)), np.ones(len(groups)), False
+        for group in np.unique(groups):
+            rows = groups == group
+            if rows.sum() < 2:
+                probabilities[rows] = 1 / states
+                continue
+            part = kind(seen if rows.all() else seen.at(rows), used, rng)
+            probabilities[rows, :used] = (
+                by_first_member(part.probabilities) if site.view.crossed else part.probabilities
+            )
+            emphasis[rows] = 1 if part.emphasis is None else part.emphasis
+            is_blind |= part.is_blind
+        return Guess(probabilities, emphasis, is_blind)
 
+    @property
+    def prunes(self) -> bool:
+        return any(rule.posterior for rule in self.network.plan.rules)
 
-def _guess_means(rows: Rows, size: int, rng: np.random.Generator) -> tuple[np.ndarray, Rows]:
-    """Principal scores (rows, size), and what they leave unexplained."""
-    means, residuals = np.zeros((len(rows.values), size)), rows.values.copy()
-    means[rows.real], residuals[rows.real] = principal_scores(rows.values[rows.real], size, rng)
-    return means, Rows(residuals, rows.real)
+    @staticmethod
+    def _joint_labels(sites: list[Site], guesses: Guesses, rows: int) -> np.ndarray:
+        labels = np.zeros(rows, np.int64)
+        for site in sites:
+            labels = labels * site.latent.states + guesses[site.name].probabilities.argmax(1)
+        return labels
+
+    def numbered(self, site: Site, guess: Guess) -> Guess:
+        """With its states in the order that fits what is known of them."""
+        if site.name in self.known:
+            return guess._replace(probabilities=fitting_labels(guess.probabilities, self.known[site.name]))
+        runs = self._seen[site.view].runs
+        return guess._replace(probabilities=fitting_odds(guess.probabilities, self.odds[site.name], runs))
+
+    def seeds(self, guesses: Guesses, number: int, rng: Generator) -> Seeding:
+        """The guesses as tensors, with seeds for the latents that follow from them."""
+        values: dict[str, list[Tensor]] = {}
+        emphasis: dict[tuple[str, ...], np.ndarray] = {}
+        variances: dict[str, np.ndarray] = {}
+        unexplained: dict[object, Observations] = {}
+        guesses = self._with_copies(guesses)
+        for site in self.sites:
+            latent, elements = site.latent, self.elements(site)
+            if not len(elements) or (latent.states and site.name not in guesses):
+                continue
+            weights = None
+            if latent.states:
+                rows, weights, _ = guesses[site.name]
+                values[site.name] = elements.tensors(rows, {site.name: latent.states}, self.network.dtype)
+            elif site.name in self.known:
+                values[site.name], weights = self._given_values(site, variances)
+            else:
+                seen = unexplained.get(site.view) or self._seen[site.view]
+                sharing = self._sharing(site, guesses)
+                scores = guess_means(self.graph, site, seen, [guesses[one.name] for one in sharing], number, rng)
+                unexplained[site.view] = seen._replace(values=scores.unexplained)
+                values[site.name] = elements.tensors(scores.means, {"%0": latent.size}, np.dtype(np.float64))
+                variances[site.name] = scores.variances
+            if self._can_emphasise(site.view.plates):
+                so_far = emphasis.get(site.view.plates, np.ones(len(elements)))
+                emphasis[site.view.plates] = so_far if weights is None else so_far * weights
+
+        for name in self._effects:
+            size = self.graph[name].size
+            values[name] = [Tensor(np.zeros((size, len(stack.samples))), ("%0", "@")) for stack in self._stacks]
+            variances[name] = np.asarray(self.scaling.scales[name], np.float64).ravel() ** 2
+        by_dim = {
+            self._elements[plates].dims[max(len(plates) - 1, 0)]: self._elements[plates].tensors(
+                weights[:, None], {}, self.network.dtype
+            )
+            for plates, weights in emphasis.items()
+        }
+        seeds = [
+            Seeds({name: own[i] for name, own in values.items()}, {dim: own[i] for dim, own in by_dim.items()})
+            for i in range(self._stack_count)
+        ]
+        return Seeding(seeds, variances)
+
+    def _can_emphasise(self, plates: tuple[str, ...]) -> bool:
+        """Weights go with the last plate, so all that stands in it must stand in the others too."""
+        inside = [variable for variable in self.graph.variables.values() if set(plates[-1:]) <= set(variable.plates)]
+        return all(set(plates) <= set(variable.plates) for variable in inside)
+
+    def _with_copies(self, guesses: Guesses) -> Guesses:
+        guesses = dict(guesses)
+        for _ in self._copies:
+            for site in self._copies:
+                copy = self.odds[site.name].copy
+                assert copy is not None
+                if site.name not in guesses and current(copy.source) in guesses:
+                    source = guesses[current(copy.source)].probabilities
+                    if is_lagged(copy.source):
+                        source = source[neighbours(self.elements(site).runs, -1)]
+                    guesses[site.name] = Guess(source @ copy.table)
+        return guesses
+
+    def _given_values(self, site: Site, variances: dict[str, np.ndarray]) -> tuple[list[Tensor], np.ndarray]:
+        """A continuous latent's tensors, and its rows' weights. An unknown value is the mean, and does not count."""
+        latent, rows = site.latent, self.known[site.name]
+        is_known = ~np.isnan(rows).any(1)
+        rows = np.where(is_known[:, None], rows, rows[is_known].mean(0))
+        axes = dict(zip(latent.dims, latent.shape, strict=True))
+        if self.network.plan.is_gaussian(site.name):
+            spread = rows[is_known].var(0)
+            variances[site.name] = _GIVEN_VARIANCE * np.where(spread > 0, spread, 1)
+            rows, axes = rows - np.asarray(self.scaling.locations[site.name]).ravel(), {"%0": latent.size}
+        return self.elements(site).tensors(rows, axes, np.dtype(np.float64)), is_known.astype(float)

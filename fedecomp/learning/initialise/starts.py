@@ -2,42 +2,50 @@
 
 1. Each parameter is put at its location, with some noise.
 2. On a subsample of the data, the latents are guessed (`seeds`).
-3. With those guesses held, a few M-steps fit the parameters. Noise after each breaks what symmetry is left, and keeps
-   off zero whatever the subsample happened to lack.
+3. With those guesses held, an M-step or two fit the parameters. Noise after each breaks what symmetry is left, and
+   keeps off zero whatever the subsample happened to lack.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from fedecomp.density.network import Tables
 from fedecomp.density.state import Parameters
+from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
-from fedecomp.execution.layout import Layout
-from fedecomp.execution.passes import Expectation
-from fedecomp.execution.processes import Team
-from fedecomp.execution.stacks import Stacks
-from fedecomp.execution.windows import Windows, divisible_plate
+from fedecomp.execution.seeded import run_marginals, run_seeded
 from fedecomp.families import support_of
 from fedecomp.graph import Variable, interacts
+from fedecomp.learning.initialise.guesses import Guess
+from fedecomp.learning.initialise.numbering import known_odds
 from fedecomp.learning.initialise.scales import Scaling
-from fedecomp.learning.initialise.seeds import make_seeds
+from fedecomp.learning.initialise.seeds import Guesses, Seeder
+from fedecomp.learning.initialise.sites import following
+from fedecomp.learning.initialise.subsample import subsample
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.maximiser import Maximiser
 from fedecomp.plan import Plan
 from fedecomp.tensors import Array
 
-# The subsample has about this many elements, and at least this many samples for each state of a latent.
-_ELEMENTS = 20_000
-_SAMPLES_PER_STATE = 40
-# Long chains are cut into excerpts of this length, of which it has at least this many for each state.
-_EXCERPT = 256
-_EXCERPTS_PER_STATE = 8
-_SEEDED_STEPS = 2
-# The noise in a real parameter's first value, as a share of its scale.
-_REAL_NOISE = 0.3
+# The elements that a start reads if it is not raced.
+ELEMENTS = 20_000
+# The noise in a real parameter's first value, as a share of its scale. The starts take these in turn.
+_REAL_NOISE = (0.3, 1.0, 0.1, 3.0)
+# The share of the usual noise that a start gets whose guesses come from a fit, or from the user.
+GENTLE = 0.03
+
+
+class Start(NamedTuple):
+    """Parameters and their tables. If the first E-step must not start from even odds, `beliefs` holds its Q."""
+
+    params: Parameters
+    tables: Tables
+    beliefs: Carried = ()
 
 
 def find_start(
@@ -46,40 +54,165 @@ def find_start(
     scaling: Scaling,
     given: Mapping[str, np.ndarray],
     smoothing: Smoothing,
-    rng: np.random.Generator,
-) -> tuple[Parameters, Tables]:
-    """`given` holds the starts that the user chose. Of several processes, all take the first one's start."""
-    plan = corpus.network.plan
-    free = [variable for variable in plan.graph.variables.values() if variable.shared and variable.name not in given]
-    values = {variable.name: _first_value(plan, variable, scaling, rng) for variable in free}
-    params, tables = maximiser.start_at({**values, **given}, *scaling)
-    if not free:
-        return params, tables
+    rng: Generator,
+    number: int = 0,
+) -> Start:
+    """The start with this number. Number 0 is the most promising, and the next ones differ from it in kind.
 
-    subsample = _subsample(corpus, rng)
-    seeds = make_seeds(subsample, params, given, rng)
-    expectation = Expectation(subsample)
-    smoothing = Smoothing.of(smoothing.count, subsample.extent)
-    for step in range(1, _SEEDED_STEPS + 1):
-        statistics = expectation.run_seeded(params, tables, seeds)
-        fitted = maximiser.step(params, statistics, smoothing, expectation).params.values
-        values = {variable.name: _perturbed(variable, fitted[variable.name], scaling, rng) for variable in free}
-        if step == _SEEDED_STEPS:
-            values = corpus.team.from_first(values)
-        params, tables = maximiser.start_at({**values, **given}, *scaling)
-    return params, tables
+    `given` holds the starts that the user chose, for parameters and for latents. Of several processes, all take the
+    first one's start.
+    """
+    starter = Starter(maximiser, corpus, scaling, given, smoothing, ELEMENTS, rng)
+    return starter.for_whole(starter.start(number, rng))
 
 
-def _first_value(plan: Plan, variable: Variable, scaling: Scaling, rng: np.random.Generator) -> np.ndarray:
-    """A regression's slopes on data get no noise: the data may lie far from zero, and determines them at once."""
-    name = variable.name
-    value = np.asarray(scaling.locations[name], np.float64)
-    if support_of(variable.support).is_real and not _is_slope_on_data(plan, name):
-        value = value + _REAL_NOISE * np.asarray(scaling.scales[name]) * rng.standard_normal(variable.shape)
-    return value if variable.mask is None else value * variable.mask
+class Starter:
+    """Makes starts on a subsample of about `elements` elements, its `corpus`. Several threads may use it at once.
+
+    Attributes:
+        is_whole: Whether the subsample is all of the fit's data.
+        seeder: None if the user has given all parameters, and no latent.
+    """
+
+    def __init__(
+        self,
+        maximiser: Maximiser,
+        corpus: Corpus,
+        scaling: Scaling,
+        given: Mapping[str, np.ndarray],
+        smoothing: Smoothing,
+        elements: float,
+        rng: Generator,
+    ) -> None:
+        self._maximiser, self._scaling, self._team = maximiser, scaling, corpus.team
+        self.network, self.plan = corpus.network, corpus.network.plan
+        graph = self.plan.graph
+        self._held = {name: value for name, value in given.items() if graph[name].shared}
+        self._free = [
+            variable for variable in graph.variables.values() if variable.shared and variable.name not in given
+        ]
+        self._has_latents = len(self._held) < len(given)
+        self._following = following(graph, given)
+        self._first = self._at(self._first_values(0, rng))
+        self.corpus, self.is_whole = corpus, True
+        self.seeder: Seeder | None = None
+        if not self._free and not self._has_latents:
+            return
+
+        tables = self.network.unpacked(self.network.terms, self._first.tables.logs)
+        odds = {
+            name: known_odds(graph, tables, graph[name], given) for name in self.network.hidden if graph[name].states
+        }
+        may_cut = not any(own.depends_on_start for own in odds.values())
+        self.corpus, self.is_whole = subsample(corpus, elements, scaling, given, may_cut, rng)
+        self.seeder = Seeder(self.corpus, scaling, given, odds, rng)
+        self._smoothing = Smoothing.of(smoothing.count, self.corpus.extent)
+
+    @property
+    def has_choices(self) -> bool:
+        """Whether starts can differ in more than noise that EM forgets."""
+        if self.seeder is None or not self._free:
+            return False
+        guesses_states = any(len(kinds) > 1 for kinds in self.seeder.kinds.values())
+        guesses_means = any(not site.latent.states and site.name not in self.seeder.known for site in self.seeder.sites)
+        by_gradient = any(self.plan.rule_of[variable.name].method == "gradient" for variable in self._free)
+        return guesses_states or guesses_means or (by_gradient and not self._has_latents)
+
+    def start(self, number: int, rng: Generator) -> Start:
+        """A start on the subsample."""
+        if self.seeder is None:
+            return self._first
+        first = self._first if number == 0 else self._at(self._first_values(number, rng))
+        return self.fitted_to(self.seeder.guess(number, rng), first, number, GENTLE if self._has_latents else 1, rng)
+
+    def fitted_to(self, guesses: Guesses, start: Start, number: int, noise: float, rng: Generator) -> Start:
+        """The parameters that fit these guesses, from `start` on, with this share of the usual noise."""
+        assert self.seeder is not None
+        seeds, variances = self.seeder.seeds(guesses, number, rng)
+        # From even odds, latents in crossing plates would stay on a saddle.
+        is_crossed = any(site.view.crossed for site in self.seeder.sites)
+        carry = self.network.iterative and self.is_whole and (is_crossed or self._has_latents)
+        for _ in range(self._steps(set(seeds[0].values))):
+            params, tables, _ = start
+            found = run_seeded(self.corpus, params, tables, seeds, variances, self._following, carry)
+            fitted = self._maximiser.step(params, found.statistics, self._smoothing, found.expectation).params.values
+            start = self._at(self._perturbed(fitted, noise, rng))._replace(beliefs=found.beliefs)
+        if any(guess.is_blind for guess in guesses.values()):
+            start = self._at(self._jolted(start.params.values, rng))
+        return start
+
+    def _steps(self, seeded: set[str]) -> int:
+        """One M-step is enough if it is exact, and all that it needs is held."""
+        methods = [rule.method for rule in self.plan.rules]
+        follow = self._following or self.network.gapped_vectors or self.plan.continuous.keys() - seeded
+        return 2 if follow or "gradient" in methods or methods.count("regression") > 1 else 1
+
+    def for_whole(self, start: Start) -> Start:
+        """A start on the subsample as one for all the data, in every process."""
+        if self._team.size == 1 or self.seeder is None:
+            return start if len(list(self.corpus.parts() if start.beliefs else ())) == 1 else start._replace(beliefs=())
+        values = {variable.name: np.asarray(start.params.values[variable.name]) for variable in self._free}
+        return self._at(self._team.from_first(values))
+
+    def near(self, params: Parameters, rng: Generator) -> Start:
+        """A start beside these parameters, with none of them at zero that the user has not put there."""
+        return self._at(self._perturbed(params.values, GENTLE, rng))
+
+    def guesses_under(self, start: Start) -> Guesses:
+        """The marginals of the seeder's guessed sites."""
+        assert self.seeder is not None
+        sites, guesses = self.seeder.guessed, {}
+        wanted = tuple((site.name, site.view.plates) for site in sites)
+        by_stack = run_marginals(self.corpus, start.params, start.tables, wanted)
+        for site in sites:
+            counts = self.seeder.elements(site).rows([found[site.name] for found in by_stack], [site.name])
+            counts = np.nan_to_num(counts.astype(np.float64)) + 1e-300
+            guesses[site.name] = Guess(counts / counts.sum(1, keepdims=True))
+        return guesses
+
+    def at(self, params: Parameters) -> Start:
+        return self._at({variable.name: params.values[variable.name] for variable in self._free})
+
+    def _at(self, values: Mapping[str, Array]) -> Start:
+        return Start(*self._maximiser.start_at({**values, **self._held}, *self._scaling))
+
+    def _first_values(self, number: int, rng: Generator) -> dict[str, np.ndarray]:
+        """The locations, with noise in real parameters. The later starts also move positive ones of no closed form."""
+        values = {}
+        for variable in self._free:
+            name, support = variable.name, support_of(variable.support)
+            value = np.asarray(self._scaling.locations[name], np.float64)
+            noise = _REAL_NOISE[number % len(_REAL_NOISE)] * rng.standard_normal(variable.shape)
+            if support.is_real and not _is_slope_on_data(self.plan, name):
+                value = value + noise * np.asarray(self._scaling.scales[name])
+            elif support.name == "positive" and number and self.plan.rule_of[name].method == "gradient":
+                value = value * np.exp(noise / 2)
+            values[name] = value if variable.mask is None else value * variable.mask
+        return values
+
+    def _perturbed(self, values: Mapping[str, Array], share: float, rng: Generator) -> dict[str, np.ndarray]:
+        return {v.name: _perturbed(v, np.asarray(values[v.name]), self._scaling, share, rng) for v in self._free}
+
+    def _jolted(self, values: Mapping[str, Array], rng: Generator) -> dict[str, np.ndarray]:
+        """With much noise in the parameters of the observations."""
+        jolted = {variable.name: np.asarray(values[variable.name]) for variable in self._free}
+        for variable in self._free:
+            name, support = variable.name, support_of(variable.support)
+            if not any(factor.variable.is_data for factor in self.plan.graph.children(name)):
+                continue
+            noise = 0.7 * rng.standard_normal(variable.shape) * (1 if variable.mask is None else variable.mask)
+            if support.is_real and not _is_slope_on_data(self.plan, name):
+                jolted[name] = jolted[name] + noise * np.asarray(self._scaling.scales[name])
+            elif support.is_simplex:
+                weights = jolted[name] * np.exp(noise)
+                jolted[name] = weights / weights.sum(-1, keepdims=True)
+            elif support.name == "positive":
+                jolted[name] = jolted[name] * np.exp(noise / 2)
+        return jolted
 
 
 def _is_slope_on_data(plan: Plan, name: str) -> bool:
+    """A regression's slopes on data get no noise: the data may lie far from zero, and determines them at once."""
     if not plan.is_regression(name):
         return False
     return any(
@@ -90,44 +223,13 @@ def _is_slope_on_data(plan: Plan, name: str) -> bool:
     )
 
 
-def _perturbed(variable: Variable, value: Array, scaling: Scaling, rng: np.random.Generator) -> np.ndarray:
+def _perturbed(variable: Variable, value: np.ndarray, scaling: Scaling, share: float, rng: Generator) -> np.ndarray:
+    """A valid value, which lies this share of the way to the support's own perturbed one."""
     noise = rng.exponential(size=variable.shape)
     if variable.mask is not None:
         noise = noise * variable.mask
     location = np.asarray(scaling.locations[variable.name])
-    return support_of(variable.support).perturbed(np.asarray(value), location, noise)
-
-
-def _subsample(corpus: Corpus, rng: np.random.Generator) -> Corpus:
-    """Random samples of this process, in memory."""
-    variables = corpus.network.graph.variables.values()
-    states = max((variable.states for variable in variables if variable.role == "latent"), default=0)
-    elements = max(_ELEMENTS, *(variable.size for variable in variables))
-    wanted = max(int(elements / max(corpus.length, 1)), _SAMPLES_PER_STATE * states, 1)
-    chosen = rng.choice(corpus.count, min(wanted, corpus.count), replace=False)
-    parts = corpus.pick(np.sort(chosen))
-    plate = divisible_plate(corpus.network)
-    if plate and any(part.data.lengths[plate][part.samples].max() > _EXCERPT for part in parts):
-        parts = _excerpts(parts, plate, _EXCERPTS_PER_STATE * states, rng)
-    return Corpus.in_memory(parts, Team())
-
-
-def _excerpts(parts: Sequence[Stacks], plate: str, least: int, rng: np.random.Generator) -> list[Stacks]:
-    """Random stretches of the samples. The choice does not depend on how the samples are divided into parts."""
-    lengths = np.concatenate([part.data.lengths[plate][part.samples] for part in parts])
-    windows = Windows.of(lengths, _EXCERPT, 0)
-    wanted = max(int(_ELEMENTS / windows.lengths.mean()), least)
-    chosen = np.sort(rng.choice(len(windows.owners), min(wanted, len(windows.owners)), replace=False))
-    excerpts = []
-    earlier_samples = 0
-    for part in parts:
-        owners = windows.owners[chosen] - earlier_samples
-        is_here = (owners >= 0) & (owners < len(part.samples))
-        earlier_samples += len(part.samples)
-        if not is_here.any():
-            continue
-        samples, here = part.samples[owners[is_here]], chosen[is_here]
-        data = part.data.cut(samples, windows.starts[here], windows.lengths[here])
-        weights = None if part.weights is None else part.weights[samples]
-        excerpts.append(Stacks(Layout(part.network, data), weights, True))
-    return excerpts
+    perturbed = support_of(variable.support).perturbed(value, location, noise)
+    if share == 1 or not np.isfinite(value).all():
+        return perturbed
+    return value + share * (perturbed - value)
