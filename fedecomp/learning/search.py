@@ -46,6 +46,8 @@ _OPTIMISM = 3
 _HORIZON = 40
 # The trials in a row that may fail, if this many starts have found the leader's optimum: one, two, and more.
 _PATIENCE = (40, 28, 16)
+# And if they are three or more, and also most of the starts.
+_SURE_PATIENCE = 8
 
 Maker = Callable[[], Start]
 
@@ -72,7 +74,7 @@ def search(trainer: Trainer, given: Mapping[str, np.ndarray], seed: int) -> Desc
 def _budget(trainer: Trainer) -> float:
     """The fits of one call share it. The more they are, the less each matters, so they also get less in all."""
     cost, steps = trainer.pass_cost, trainer.options.max_iter or _FULL_STEPS
-    cells = float(np.clip(_PASSES * cost, *_CELLS)) / trainer.groups**1.5 + _FURTHER_PASSES * cost
+    cells = float(np.clip(_PASSES * cost, *_CELLS)) / trainer.groups**2 + _FURTHER_PASSES * cost
     return cells * min(steps / _FULL_STEPS, 1)
 
 
@@ -144,7 +146,11 @@ class _Race:
 
     @property
     def is_over(self) -> bool:
-        patience = _PATIENCE[int(np.clip(self._finders, 1, len(_PATIENCE))) - 1] if self.has_leader else 2 * _WAVE
+        finders = self._finders
+        is_sure = finders >= len(_PATIENCE) and 2 * finders > len(self._of_starts)
+        patience = _PATIENCE[min(finders, len(_PATIENCE)) - 1] if finders else _PATIENCE[0]
+        if is_sure or not self.has_leader:
+            patience = _SURE_PATIENCE
         return self.room < 1 or self._failures >= patience
 
     def wave(self, makers: Iterator[Maker], are_starts: bool) -> bool:

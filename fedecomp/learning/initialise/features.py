@@ -1,8 +1,8 @@
 """The observations as a matrix to cluster: one row for each element of some plates, such as a step or a whole sample.
 
-A real input gives its standardised values. Where a row covers a plate of varying length, it gives their mean and
-standard deviation over that plate. A discrete input gives the square root of its histogram, so that Euclidean
-distances between rows are Hellinger distances.
+A real input gives its standardised values; a count its root, and a positive number its logarithm. Where a row covers a
+plate of varying length, it gives their mean and standard deviation over that plate. A discrete input gives the square
+root of its histogram, so that Euclidean distances between rows are Hellinger distances.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import numpy as np
 from scipy.sparse import coo_array, csr_array, issparse, vstack
 
 from fedecomp.density.state import Batch
+from fedecomp.families import support_of
 from fedecomp.graph import Graph, Variable, is_lagged, lagged
 from fedecomp.learning.initialise.clustering import directions
 from fedecomp.learning.initialise.elements import Elements, HostStack, aligned, element_weights, neighbours
@@ -26,6 +27,8 @@ from fedecomp.tensors import Tensor, plate_dim, plate_dims
 _WIDEST = 256
 # Pairs are counted of up to this many categories.
 _MOST_PAIRED = 64
+# A size counts as at least this share of its mean.
+_LEAST_RATIO = 1e-12
 
 
 class Observations(NamedTuple):
@@ -104,7 +107,17 @@ class Features:
         return _Columns(values, np.ones(width) if is_projected else np.resize(self._scale(variable), width))
 
     def _scale(self, variable: Variable) -> np.ndarray:
-        return np.asarray(self.scaling.scales[variable.name]).ravel()
+        return np.ones(1) if _is_size(variable) else np.asarray(self.scaling.scales[variable.name]).ravel()
+
+    def _standardised(self, value: np.ndarray, variable: Variable) -> np.ndarray:
+        """The spread of a count or a size grows with its mean. That of the root, or of the logarithm, does not."""
+        location = np.asarray(self.scaling.locations[variable.name]).ravel()
+        if not _is_size(variable):
+            return (value - location) / self._scale(variable)
+        value, location = np.maximum(value, 0), np.where(location > 0, location, 1)
+        if variable.support.is_discrete:
+            return np.sqrt(value) - np.sqrt(location)
+        return np.log(np.maximum(value / location, _LEAST_RATIO))
 
     def _of_batch(self, batch: Batch, variable: Variable, view: View) -> np.ndarray | csr_array:
         """One input's rows, with the padding. Wide histograms, and the rows of a matrix, are left sparse."""
@@ -112,7 +125,7 @@ class Features:
         inner = [plate for plate in variable.plates if plate not in view.plates]
         value, weight = _by_row(batch, variable, view.plates, inner)
         if not variable.states:
-            value = (value - np.asarray(self.scaling.locations[name]).ravel()) / self._scale(variable) * (weight > 0)
+            value = np.where(weight > 0, self._standardised(value, variable), 0)
         # Where the positions along a plate have a meaning, each gets columns of its own.
         is_pooled = not all(plate in self.graph.capacities or plate in view.crossed for plate in inner)
         if not is_pooled:
@@ -138,6 +151,13 @@ class Features:
         if (name, width) not in self._projections:
             self._projections[name, width] = self.rng.standard_normal((width, narrow), np.float32) / math.sqrt(narrow)
         return values @ self._projections[name, width]
+
+
+def _is_size(variable: Variable) -> bool:
+    """Whether it is observed, and may be any count or any positive number."""
+    support = variable.support
+    is_unbounded = not hasattr(support, "upper_bound") and not support_of(support).is_simplex
+    return variable.role == "observed" and support_of(support).is_nonnegative and is_unbounded
 
 
 def _by_row(

@@ -19,9 +19,8 @@ from fedecomp.density.state import Parameters
 from fedecomp.execution.carried import Carried
 from fedecomp.execution.corpus import Corpus
 from fedecomp.execution.seeded import run_marginals, run_seeded
-from fedecomp.families import support_of
-from fedecomp.graph import Variable, interacts
 from fedecomp.learning.initialise.guesses import Guess
+from fedecomp.learning.initialise.noise import Noise
 from fedecomp.learning.initialise.numbering import known_odds
 from fedecomp.learning.initialise.scales import Scaling
 from fedecomp.learning.initialise.seeds import Guesses, Seeder
@@ -29,13 +28,10 @@ from fedecomp.learning.initialise.sites import following
 from fedecomp.learning.initialise.subsample import subsample
 from fedecomp.learning.m_step.priors import Smoothing
 from fedecomp.learning.maximiser import Maximiser
-from fedecomp.plan import Plan
 from fedecomp.tensors import Array
 
 # The elements that a start reads if it is not raced.
 ELEMENTS = 20_000
-# The noise in a real parameter's first value, as a share of its scale. The starts take these in turn.
-_REAL_NOISE = (0.3, 1.0, 0.1, 3.0)
 # The share of the usual noise that a start gets whose guesses come from a fit, or from the user.
 GENTLE = 0.03
 
@@ -93,7 +89,8 @@ class Starter:
         ]
         self._has_latents = len(self._held) < len(given)
         self._following = following(graph, given)
-        self._first = self._at(self._first_values(0, rng))
+        self._noise = Noise(self.plan, self._free, scaling)
+        self._first = self._at(self._noise.first_values(0, rng))
         self.corpus, self.is_whole = corpus, True
         self.seeder: Seeder | None = None
         if not self._free and not self._has_latents:
@@ -122,7 +119,7 @@ class Starter:
         """A start on the subsample."""
         if self.seeder is None:
             return self._first
-        first = self._first if number == 0 else self._at(self._first_values(number, rng))
+        first = self._first if number == 0 else self._at(self._noise.first_values(number, rng))
         return self.fitted_to(self.seeder.guess(number, rng), first, number, GENTLE if self._has_latents else 1, rng)
 
     def fitted_to(self, guesses: Guesses, start: Start, number: int, noise: float, rng: Generator) -> Start:
@@ -136,9 +133,9 @@ class Starter:
             params, tables, _ = start
             found = run_seeded(self.corpus, params, tables, seeds, variances, self._following, carry)
             fitted = self._maximiser.step(params, found.statistics, self._smoothing, found.expectation).params.values
-            start = self._at(self._perturbed(fitted, noise, rng))._replace(beliefs=found.beliefs)
+            start = self._at(self._noise.perturbed(fitted, noise, rng))._replace(beliefs=found.beliefs)
         if any(guess.is_blind for guess in guesses.values()):
-            start = self._at(self._jolted(start.params.values, rng))
+            start = self._at(self._noise.jolted(start.params.values, rng))
         return start
 
     def _steps(self, seeded: set[str]) -> int:
@@ -156,7 +153,7 @@ class Starter:
 
     def near(self, params: Parameters, rng: Generator) -> Start:
         """A start beside these parameters, with none of them at zero that the user has not put there."""
-        return self._at(self._perturbed(params.values, GENTLE, rng))
+        return self._at(self._noise.perturbed(params.values, GENTLE, rng))
 
     def guesses_under(self, start: Start) -> Guesses:
         """The marginals of the seeder's guessed sites."""
@@ -175,61 +172,3 @@ class Starter:
 
     def _at(self, values: Mapping[str, Array]) -> Start:
         return Start(*self._maximiser.start_at({**values, **self._held}, *self._scaling))
-
-    def _first_values(self, number: int, rng: Generator) -> dict[str, np.ndarray]:
-        """The locations, with noise in real parameters. The later starts also move positive ones of no closed form."""
-        values = {}
-        for variable in self._free:
-            name, support = variable.name, support_of(variable.support)
-            value = np.asarray(self._scaling.locations[name], np.float64)
-            noise = _REAL_NOISE[number % len(_REAL_NOISE)] * rng.standard_normal(variable.shape)
-            if support.is_real and not _is_slope_on_data(self.plan, name):
-                value = value + noise * np.asarray(self._scaling.scales[name])
-            elif support.name == "positive" and number and self.plan.rule_of[name].method == "gradient":
-                value = value * np.exp(noise / 2)
-            values[name] = value if variable.mask is None else value * variable.mask
-        return values
-
-    def _perturbed(self, values: Mapping[str, Array], share: float, rng: Generator) -> dict[str, np.ndarray]:
-        return {v.name: _perturbed(v, np.asarray(values[v.name]), self._scaling, share, rng) for v in self._free}
-
-    def _jolted(self, values: Mapping[str, Array], rng: Generator) -> dict[str, np.ndarray]:
-        """With much noise in the parameters of the observations."""
-        jolted = {variable.name: np.asarray(values[variable.name]) for variable in self._free}
-        for variable in self._free:
-            name, support = variable.name, support_of(variable.support)
-            if not any(factor.variable.is_data for factor in self.plan.graph.children(name)):
-                continue
-            noise = 0.7 * rng.standard_normal(variable.shape) * (1 if variable.mask is None else variable.mask)
-            if support.is_real and not _is_slope_on_data(self.plan, name):
-                jolted[name] = jolted[name] + noise * np.asarray(self._scaling.scales[name])
-            elif support.is_simplex:
-                weights = jolted[name] * np.exp(noise)
-                jolted[name] = weights / weights.sum(-1, keepdims=True)
-            elif support.name == "positive":
-                jolted[name] = jolted[name] * np.exp(noise / 2)
-        return jolted
-
-
-def _is_slope_on_data(plan: Plan, name: str) -> bool:
-    """A regression's slopes on data get no noise: the data may lie far from zero, and determines them at once."""
-    if not plan.is_regression(name):
-        return False
-    return any(
-        plan.graph[regressor].is_data and interacts(factor.arguments["loc"], name, regressor)
-        for factor in plan.graph.children(name)
-        if factor.gaussian
-        for regressor in plan.regressors(factor)
-    )
-
-
-def _perturbed(variable: Variable, value: np.ndarray, scaling: Scaling, share: float, rng: Generator) -> np.ndarray:
-    """A valid value, which lies this share of the way to the support's own perturbed one."""
-    noise = rng.exponential(size=variable.shape)
-    if variable.mask is not None:
-        noise = noise * variable.mask
-    location = np.asarray(scaling.locations[variable.name])
-    perturbed = support_of(variable.support).perturbed(value, location, noise)
-    if share == 1 or not np.isfinite(value).all():
-        return perturbed
-    return value + share * (perturbed - value)
