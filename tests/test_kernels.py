@@ -10,8 +10,11 @@ from numpy.testing import assert_allclose
 from fedecomp import models
 from fedecomp.api.fitting import _prepare
 from fedecomp.execution.processes import Team
+from fedecomp.inference.information import _smooth
 from fedecomp.learning.options import Options
 from fedecomp.settings import engine_settings
+from fedecomp.tensors import LOG_ZERO, Tensor, exp_of_negative
+from fedecomp.tensors.linear import MATRIX
 from fedecomp.tensors.loops import fused_scan, sum_of_rows
 
 
@@ -52,6 +55,37 @@ def test_a_fused_scan_may_ignore_its_operands(steps):
 
     rows = np.arange(steps * 600.0).reshape(steps, 600)
     assert_allclose(jax.jit(run)(rows[0], rows, -rows), rows[-1] + 1)
+
+
+@pytest.mark.parametrize("count", [20, 20_000])
+def test_the_exponential_is_right_to_rounding_and_keeps_zeros_and_nan(count):
+    x = np.r_[-np.geomspace(1e-20, 708, count), 0, -709.5, -746, LOG_ZERO, -np.inf, np.nan]
+    with engine_settings():
+        found, slope = jax.device_get(jax.jit(lambda x: jax.jvp(exp_of_negative, [x], [jnp.ones_like(x)]))(x))
+    assert_allclose([found[:count], slope[:count]], [np.exp(x[:count])] * 2, rtol=1e-15)
+    assert_allclose(found[count:], [1, 0, 0, 0, 0, np.nan], rtol=0, atol=1e-308)
+    assert not found[-4:-1].any()
+
+
+@pytest.mark.parametrize("size", [1, 8, 9])
+def test_a_smoother_is_dense_algebra_on_both_sides_of_written_out_products(size):
+    """The chain's precision is block tridiagonal. It has a mean for each of three samples, and one covariance."""
+    rng, steps = np.random.default_rng(0), 4
+    own, coupling = 4 * size * np.eye(size), rng.normal(size=(size, size))
+    below = np.kron(np.eye(steps, k=-1), coupling)
+    covariance = np.linalg.inv(np.kron(np.eye(steps), own) + below + below.T)
+    information = rng.normal(size=(steps, size, 3))
+
+    def smooth(own, coupling, information):
+        system = Tensor(own, MATRIX), Tensor(coupling, MATRIX), Tensor(information, ("@time", "%0", "@"))
+        along = [tensor.expand({"@time": steps} | tensor.sizes) for tensor in system]
+        marginal, _ = _smooth(("time",), *along)
+        return marginal.mean.array(("@time", "%0", "@")), marginal.covariances["time",].array(("@time", *MATRIX))
+
+    with engine_settings():
+        mean, covariances = jax.jit(smooth)(own, coupling, information)
+    assert_allclose(np.reshape(mean, (-1, 3)), covariance @ information.reshape(-1, 3), rtol=1e-10)
+    assert_allclose(covariances, np.einsum("titj->tij", covariance.reshape(steps, size, steps, size)), atol=1e-14)
 
 
 def stacks_of(model, X, groups=None):

@@ -19,7 +19,7 @@ from fedecomp.inference import log_recursions, recursions
 from fedecomp.inference.block import Diagnostics, Message
 from fedecomp.inference.conditionals import Certain, ChainRule, LogChain, ScaledChain
 from fedecomp.plan import Step
-from fedecomp.tensors import Array, Exponential, Tensor, add, canonical, lift, log_above, materialised, multiply
+from fedecomp.tensors import Array, Exponential, Tensor, add, canonical, lift, log_above, materialised, multiply, stored
 from fedecomp.tensors.relations import Shift
 
 Sizes = Mapping[str, int]
@@ -72,6 +72,7 @@ class Chain:
         one = Tensor(np.ones((), self.dtype))
         transition = multiply([one, *(factor.probabilities for factor in transitions)])
         emission = self._emission(multiply([one, *(factor.probabilities for factor in emissions)]), padding=1)
+        emission = stored(emission)
         found = recursions.scaled(emission, self._transition(transition), self.valid)
 
         alpha, beta = self._by_state(found.alpha), self._by_state(found.beta)

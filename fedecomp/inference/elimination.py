@@ -30,6 +30,7 @@ from fedecomp.tensors import (
     add,
     add_nested,
     contract,
+    exp_of_negative,
     is_state,
     lift,
     log_above,
@@ -110,7 +111,7 @@ class Elimination:
             top = log.max(self._states_in(log, plates))
             self.send(multiply([top, *masks]), plates)
             shifted = lift(jnp.subtract, log, top)
-            found.append(Scaled(shifted.map(jnp.exp), Potential(shifted, plates)))
+            found.append(Scaled(shifted.map(exp_of_negative), Potential(shifted, plates)))
         return found
 
     def _states_in(self, tensor: Tensor, plates: Plates) -> list[str]:

@@ -23,7 +23,7 @@ from fedecomp.inference.block import BlockUpdate, Diagnostics, Message
 from fedecomp.inference.levels import RIDGE, Level, Levels, Marginal, chain_means, gaussian_messages
 from fedecomp.plan import BlockPlan
 from fedecomp.tensors import Tensor, add, canonical, contract, invert, multiply, plate_dims
-from fedecomp.tensors.linear import MATRIX, diagonal, dot, placed, scan, transposed
+from fedecomp.tensors.linear import MATRIX, diagonal, dot, placed, scan, step_dot, transposed
 
 
 class _Inverse(NamedTuple):
@@ -57,16 +57,16 @@ def _smooth(level: Level, precision: Tensor, coupling: Tensor, information: Tens
 
     def eliminate(from_later: Tensor, own: Tensor, coupling: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         noise, pivots = _inverse(add([own, from_later]))
-        gain = dot(noise, coupling).scale(-1)
-        return dot(transposed(coupling), gain), (noise, pivots, gain)
+        gain = step_dot(noise, coupling).scale(-1)
+        return step_dot(transposed(coupling), gain), (noise, pivots, gain)
 
     def inform(from_later: Tensor, own: Tensor, gain: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         total = add([own, from_later])
-        return dot(transposed(gain), total), (total,)
+        return step_dot(transposed(gain), total), (total,)
 
     def spread(earlier: Tensor, noise: Tensor, gain: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        with_earlier = dot(gain, earlier)
-        covariance = add([noise, dot(with_earlier, transposed(gain))])
+        with_earlier = step_dot(gain, earlier)
+        covariance = add([noise, step_dot(with_earlier, transposed(gain))])
         return covariance, (covariance, with_earlier)
 
     noise, pivots, gain = scan(eliminate, matrix, [precision, coupling], time, reverse=True)

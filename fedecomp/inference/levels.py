@@ -17,7 +17,7 @@ from fedecomp.graph import lagged
 from fedecomp.inference.block import Message
 from fedecomp.plan import BlockPlan
 from fedecomp.tensors import Array, Tensor, add, lift, multiply
-from fedecomp.tensors.linear import MATRIX, diagonal, dot, scan, transposed
+from fedecomp.tensors.linear import MATRIX, diagonal, scan, step_dot, transposed
 
 # A level is known by its plates.
 Level = tuple[str, ...]
@@ -107,7 +107,7 @@ def chain_means(offset: Tensor, gain: Tensor, time: str) -> Tensor:
     """mean_t = offset_t + gain_t mean_t-1, from zero."""
 
     def step(earlier: Tensor, offset: Tensor, gain: Tensor) -> tuple[Tensor, tuple[Tensor]]:
-        mean = add([offset, dot(gain, earlier)])
+        mean = add([offset, step_dot(gain, earlier)])
         return mean, (mean,)
 
     (means,) = scan(step, {"%0": offset.sizes["%0"]}, [offset, gain], time)

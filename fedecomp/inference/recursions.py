@@ -86,7 +86,7 @@ def scaled(emission: Array, transition: Array, valid: Array | None) -> ForwardBa
         _, (alpha, total) = _forward(transition, emission, ones)
         _, beta = _backward(transition, emission, total, valid, ones)
     # Sums, because XLA's min and max may lose a NaN, and with it the value that caused it.
-    in_range = (beta.sum() < limits.greatest_beta) & ((1 / total).sum() < 1 / limits.least_total)
+    in_range = (_sum_states(beta) * (1 / limits.greatest_beta) + (1 / total) * limits.least_total).sum() < 1
     return ForwardBackward(alpha, beta, total, in_range)
 
 
@@ -98,6 +98,10 @@ def at_step(array: Array, t: Array, axis: int = -2) -> jax.Array:
 def transition_at(transition: Array, t: Array) -> Array:
     """One step's transition, whether or not all steps share it."""
     return at_step(transition, t, 0) if transition.ndim == 4 else transition
+
+
+def _sum_states(array: Array) -> Array:
+    return array.sum(0) if len(array) > _WRITTEN_OUT else sum_of_rows(array)
 
 
 def _times(matrix: Array, vector: Array) -> Array:
@@ -112,7 +116,7 @@ def _times(matrix: Array, vector: Array) -> Array:
 
 def _forward(transition: Array, emission: Array, predicted: Array) -> tuple[Array, _Filtered]:
     """From the prediction (S, B) for the first step: that for the step after the last, and each step's results."""
-    states, steps, _ = emission.shape
+    steps = emission.shape[1]
     # Indexed [next, previous], and at each step the transition that leaves it.
     if transition.ndim == 4:
         onward = jnp.roll(transition, -1, 0).swapaxes(1, 2)
@@ -121,7 +125,7 @@ def _forward(transition: Array, emission: Array, predicted: Array) -> tuple[Arra
 
     def step(predicted: Array, t: Array) -> tuple[Array, tuple[Array, Array]]:
         joint = predicted * at_step(emission, t)
-        total = joint.sum(0) if states > _WRITTEN_OUT else sum_of_rows(joint)
+        total = _sum_states(joint)
         return _times(transition_at(onward, t), joint) * (1 / total), (joint, total)
 
     predicted, (joint, total) = fused_scan(step, predicted, lax.iota(np.int32, steps))

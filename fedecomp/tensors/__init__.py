@@ -23,11 +23,13 @@ from fedecomp.tensors.numerics import (
     LOG_ZERO,
     Array,
     digamma,
+    exp_of_negative,
     log_above,
     log_gamma,
     materialised,
     reciprocal,
     safe_log,
+    stored,
     unfused,
 )
 from fedecomp.tensors.operands import First, Index, Ones, Operand
@@ -49,6 +51,7 @@ __all__ = [
     "canonical",
     "contract",
     "digamma",
+    "exp_of_negative",
     "few_at_a_time",
     "gather",
     "inverse_logdet",
@@ -68,5 +71,6 @@ __all__ = [
     "safe_log",
     "sharing",
     "sizes_of",
+    "stored",
     "unfused",
 ]

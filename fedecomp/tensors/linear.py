@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 
 from fedecomp.tensors.contraction import contract
-from fedecomp.tensors.named import Tensor, canonical, multiply, sizes_of
+from fedecomp.tensors.loops import fused_scan
+from fedecomp.tensors.named import UNROLLED, Tensor, canonical, multiply, sizes_of
 from fedecomp.tensors.numerics import Array
+from fedecomp.tensors.pairs import written_out
 
 MATRIX = ("%0", "%1")
 
@@ -23,6 +25,13 @@ def dot(matrix: Tensor, other: Tensor) -> Tensor:
     """A matrix times a vector or a matrix."""
     tensors = [matrix.rename({"%1": "%inner"}), other.rename({"%0": "%inner"})]
     return contract(tensors, set(sizes_of(tensors)) - {"%inner"})
+
+
+def step_dot(matrix: Tensor, other: Tensor) -> Tensor:
+    """`dot`, for a step of `scan`. Small matrices call no library, so that the whole scan can be one kernel."""
+    if matrix.sizes["%1"] > UNROLLED:
+        return dot(matrix, other)
+    return written_out(matrix.rename({"%1": "%inner"}), other.rename({"%0": "%inner"}), "%inner")
 
 
 def diagonal(matrix: Tensor) -> Tensor:
@@ -63,5 +72,5 @@ def scan(
         return carry.expand(carry_sizes), outputs
 
     zeros = Tensor(jnp.zeros(list(carry_sizes.values())), tuple(carry_sizes))
-    _, outputs = lax.scan(body, zeros, time_first, reverse=reverse)
+    _, outputs = fused_scan(body, zeros, time_first, reverse=reverse)
     return [Tensor(output.data, (time, *output.dims)) for output in outputs]

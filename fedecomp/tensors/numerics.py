@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 # On the host, on a device, or being traced. Docstrings give the shapes.
 Array = jax.Array | np.ndarray
@@ -18,9 +19,12 @@ Array = jax.Array | np.ndarray
 LOG_ZERO = -1e30
 
 _SQRT_HALF_BITS = np.float64(math.sqrt(0.5)).view(np.int64)
-_VECTOR_LOG_SIZE = 256
+_VECTOR_SIZE = 256
 # Before 0.12, XLA takes float64 logarithms on a CPU one at a time.
 _SCALAR_LOG = jax.__version_info__ < (0, 12)
+# log 2 in two parts. The first ends in zeros, so that its product with an exponent is exact.
+_LOG_2_HIGH = math.floor(math.log(2) * 2**32) / 2**32
+_LOG_2_LOW = 1.9082149292705877e-10
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
@@ -41,12 +45,36 @@ _vector_log.defjvps(lambda tangent, _, x: tangent * reciprocal(x))
 
 
 def _is_slow_in_xla(x: Array) -> bool:
-    return _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_LOG_SIZE
+    return _SCALAR_LOG and x.dtype == np.float64 and x.size >= _VECTOR_SIZE
 
 
 def log_above(x: Array, least: float) -> jax.Array:
     """log x where x is above `least`, and LOG_ZERO elsewhere, also at NaN. It is a little faster than `safe_log`."""
     return jnp.where(x > least, _vector_log(x) if _is_slow_in_xla(x) else lax.log(x), LOG_ZERO)
+
+
+@jax.custom_jvp
+def _vector_exp(x: Array) -> jax.Array:
+    """exp of float64s up to 0, right to rounding, in half of XLA's time.
+
+    With x = n log 2 + r and |r| at most log 2 / 2: exp x = 2^n exp r. At n = -1023, the bits of 2^n are those of 0.
+    """
+    x = lax.max(x, -1023 * math.log(2))
+    n = lax.round(x * (1 / math.log(2)), lax.RoundingMethod.TO_NEAREST_EVEN)
+    r = x - n * _LOG_2_HIGH - n * _LOG_2_LOW
+    # Beside 2^52, a whole number stands in the lowest bits of a float.
+    exponent = lax.bitcast_convert_type(n + (2.0**52 + 1023), np.int64)
+    power = lax.bitcast_convert_type(lax.shift_left(exponent, np.int64(52)), np.float64)
+    return stored(power * _polynomial([1 / math.factorial(k) for k in range(14)], r))
+
+
+_vector_exp.defjvps(lambda tangent, result, _: tangent * result)
+
+
+def exp_of_negative(x: Array) -> jax.Array:
+    """exp x, for x up to 0."""
+    is_slow = x.dtype == np.float64 and x.size >= _VECTOR_SIZE and jax.default_backend() == "cpu"
+    return _vector_exp(x) if is_slow else lax.exp(x)
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> jax.Array:
@@ -128,6 +156,17 @@ def materialised(x: Array) -> jax.Array:
 
 
 materialised.defjvps(lambda tangent, *_: tangent)
+
+
+_unchanged = jax.jit(lax.optimization_barrier)
+
+
+def stored(x: Array) -> Array:
+    """x, written to memory by a loop of its own shape. Unlike `materialised`, it is not fused into any that reads it.
+
+    It passes through a call that XLA may not inline. That costs a little time, so it suits large arrays.
+    """
+    return set_xla_metadata(_unchanged(x), inlineable="false") if jax.default_backend() == "cpu" else x
 
 
 def unfused(x: Array) -> jax.Array:

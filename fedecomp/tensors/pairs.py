@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from fedecomp.tensors.named import UNROLLED, Tensor, add, either, is_plate, multiply
-from fedecomp.tensors.numerics import Array, materialised, unfused
+from fedecomp.tensors.numerics import Array, materialised, stored, unfused
 
 # From this many cells, a product is cut into stretches before it is summed, and into at most this many.
 _STRETCHED_CELLS = 2**14
 _STRETCHES = 4
+# From this many cells, an operand of a matrix product is stored before its axes are joined.
+_STORED_CELLS = 2**13
 # From this size, a table's matrix times a vector is a matrix product, since a Hessian multiplies it by many vectors.
 _LARGE_MATRIX = 24
 
@@ -76,7 +78,12 @@ def _matrix_product(large: Tensor, small: Tensor, batch: Sequence[str], summed: 
     def matrix(tensor: Tensor, first: Sequence[str], second: Sequence[str]) -> Array:
         """([batch,] first, second)."""
         groups = [batch, first, second] if is_batched else [first, second]
-        return lax.reshape(tensor.array([*batch, *first, *second]), [_cells(tensor, group) for group in groups])
+        array, shape = tensor.array([*batch, *first, *second]), [_cells(tensor, group) for group in groups]
+        joins_axes = len(_layout(tensor)) > sum(size > 1 for size in shape)
+        if joins_axes and array.size >= _STORED_CELLS:
+            # XLA would compute it in the joined shape, and find each broadcast operand's index by a division.
+            array = stored(array)
+        return lax.reshape(array, shape)
 
     left_matrix = matrix(left, rows, summed)
     if not ends_summed(left):
@@ -96,16 +103,21 @@ def _matrix_product(large: Tensor, small: Tensor, batch: Sequence[str], summed: 
     return Tensor(lax.reshape(product, [sizes[dim] for dim in dims]), dims)
 
 
+def written_out(a: Tensor, b: Tensor, dim: str) -> Tensor:
+    """The product summed over a short dimension, as one elementwise loop."""
+
+    def by_summand(a: Tensor, b: Tensor) -> Tensor:
+        return add(multiply([a.at(dim, i), b.at(dim, i)]) for i in range(a.sizes[dim])).map(materialised)
+
+    return either(by_summand, lambda a, b: multiply([a, b]).sum([dim]), a, b)
+
+
 def _summed_product(large: Tensor, small: Tensor, summed: Sequence[str]) -> Tensor:
     """Without a matrix product. A short dimension is written out, so that the whole product is never built."""
     columns = _own_dims(small, large)
 
     def plain(a: Tensor, b: Tensor) -> Tensor:
         return multiply([a, b]).sum(summed)
-
-    def by_summand(a: Tensor, b: Tensor) -> Tensor:
-        (dim,) = summed
-        return add(multiply([a.at(dim, i), b.at(dim, i)]) for i in range(a.sizes[dim])).map(materialised)
 
     def by_column(a: Tensor, b: Tensor) -> Tensor:
         (dim,) = columns
@@ -123,7 +135,7 @@ def _summed_product(large: Tensor, small: Tensor, summed: Sequence[str]) -> Tens
     if not summed:
         return plain(large, small)
     if len(summed) == 1 and _cells(large, summed) <= UNROLLED:
-        return either(by_summand, plain, large, small)
+        return written_out(large, small, *summed)
     if len(columns) == 1 and _cells(small, columns) <= UNROLLED:
         return by_column(large, small)
     if large.data.size >= _STRETCHED_CELLS:
