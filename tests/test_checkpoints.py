@@ -16,7 +16,7 @@ from stepping import count_steps
 
 import fedecomp as fd
 from fedecomp import models
-from fedecomp.execution import buckets, corpus, stacks
+from fedecomp.execution import buckets, corpus, shapes, stacks
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -102,7 +102,7 @@ def test_a_checkpoint_resumes_in_any_layout(tmp_path, monkeypatch, steps, name):
     model.fit(fd.batches([X[:7], X[7:50], X[50:]]), max_iter=3, **options)
     monkeypatch.setattr(stacks, "CORES", 5)
     monkeypatch.setattr(corpus, "_SLAB", 50)
-    monkeypatch.setattr(buckets, "_CHUNK", {"cpu": 2**11, "other": 2**11})
+    monkeypatch.setattr(shapes, "_CHUNK", {"cpu": 2**11, "other": 2**11})
     monkeypatch.setattr(buckets, "_DENSE_SHARE", 1.0)
     assert_same_fit(model.fit(X, max_iter=5, **options), whole)
     assert len(steps) == 10

@@ -22,7 +22,7 @@ import fedecomp as fd
 from fedecomp.api.reading import read
 from fedecomp.api.schema import network_for
 from fedecomp.density.state import Parameters
-from fedecomp.execution import buckets, compiler, disk, keys, provenance
+from fedecomp.execution import compiler, disk, keys, provenance, shapes
 from fedecomp.execution.executables import Compiled
 from fedecomp.graph.hashing import NotPortable
 from fedecomp.inference import kinds
@@ -217,8 +217,8 @@ def test_models_that_differ_only_in_a_rule_of_defjvps_share_no_plan():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda patch: patch.setattr(buckets, "_CHUNK", {}),
-        lambda patch: patch.setitem(buckets._CHUNK, "cpu", 1),
+        lambda patch: patch.setattr(shapes, "_CHUNK", {}),
+        lambda patch: patch.setitem(shapes._CHUNK, "cpu", 1),
         lambda patch: patch.setattr(fd.Model, "fit", None),
         lambda patch: patch.delattr(fd.Model, "fit"),
         lambda patch: patch.setattr(kinds, "KINDS", []),

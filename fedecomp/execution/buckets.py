@@ -1,9 +1,8 @@
-"""Choosing shapes: which samples are padded to which lengths, and how many of them make a chunk and a stack.
+"""Buckets: which samples are padded to which lengths.
 
-Each shape is compiled, so shapes must be few. Chunks must fit the cache, and yet hold enough samples for loops to be
-vectorised across them. A *small job* takes longer to compile than to run. Its shapes come from a coarse ladder and do
-not depend on its number of samples, so that other small data sets meet the same code. A small *fit* pays for padding on
-each of hundreds of passes, so its shapes are tighter. Sizes are in cells; see `costs`.
+Each shape is compiled, so shapes must be few. A *small job* takes longer to compile than to run. Its shapes come from a
+coarse ladder and do not depend on its number of samples, so that other small data sets meet the same code. A small
+*fit* pays for padding on each of hundreds of passes, so its shapes are tighter. Sizes are in cells; see `costs`.
 """
 
 from __future__ import annotations
@@ -14,21 +13,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from fedecomp.data import Dataset
 from fedecomp.density.network import Network
 from fedecomp.errors import LimitError
 from fedecomp.execution.costs import LARGEST_SAMPLE, Plates, element_cells
+from fedecomp.execution.shapes import TINY_FIT, has_chain, has_smoother, ladder, small_fit_shape, usual_shape
 from fedecomp.execution.windows import ceil_divide
 from fedecomp.graph import Graph
-from fedecomp.plan import Form, is_temporal
 
-# The cells of a chunk, and of a stack. A stack has at most _DEEPEST chunks.
-_CHUNK = {"cpu": 2**16, "other": 2**26}
-_STACK = 3 * 2**19
-_DEEPEST = 32
 # The padding that costs as much as compiling another shape.
 _WORTH_A_COMPILATION = 2**22
 # Counts are laid out over all categories if more than this share of them are not zero.
@@ -36,48 +30,19 @@ _DENSE_SHARE = 0.1
 
 # A job with fewer cells than these, over all of its passes, is small.
 _SMALL_JOB = 2**25
-# A small job's chunks are this many times smaller, and hold at most this many samples.
-_SMALL_JOB_DIVISOR = 8
-_SMALL_JOB_SAMPLES = 256
 # The padding that a small job accepts in order to meet a usual shape.
 _FREE_PADDING = 2**19
 # The ladders of its lengths, as (ratio, first rung), from the coarsest down.
 _SMALL_JOB_LADDERS = ((4, 256), (4, 1), (2, 1))
-
-# A small fit is padded to a usual shape only if it then has at most these cells, and these are its ladders.
-_TINY_FIT = 2**13
+# Those of a fit that is still tiny when it is padded.
 _TINY_FIT_LADDERS = ((4, 32), (2, 1))
-# Its one stack has room for the least of these cells times a power of 4 that holds it, in about this many chunks.
-_SMALL_FIT_STACK = 2**15
-_SMALL_FIT_CHUNKS = 8
-_SMALL_FIT_LANES = 8
-# The padding that costs it as much as compiling another shape.
+# The padding that costs a small fit as much as compiling another shape.
 _WORTH_IN_SMALL_FIT = 2**17
 
 # The cells of a chain take this many times as long as others.
 _CHAIN_SLOWNESS = 8
 # Unpadded samples share a Kalman smoother's covariances, which otherwise cost this many times their cells.
 _SMOOTHER_SLOWNESS = 8
-# A scan pays for every step, so it wants about this many cells in each.
-_SCAN_STEP = 512
-
-
-class _Lanes(NamedTuple):
-    """The samples that a chunk holds even if that outgrows the cache, and the cells at which that stops."""
-
-    samples: int
-    most_cells: int
-
-
-_FEWEST_LANES = 16
-_USUAL_LANES = _Lanes(32, 2**18)
-_SMALL_JOB_LANES = _Lanes(_FEWEST_LANES, 2**18)
-_WIDEST_CHAIN_LANES = _Lanes(64, 2**21)
-_SMOOTHER_LANES = _Lanes(128, 2**21)
-# A tabulated network gathers rows of samples, and is vectorised along nothing else.
-_TABULATED_LANES = _Lanes(32, 2**25)
-# Rows that are gathered for sparse counts are vectorised along their states, not across samples.
-_SPARSE_LANES = _Lanes(1, 1)
 
 
 class Workload(NamedTuple):
@@ -181,12 +146,9 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
     dense = has_bags and _is_dense(network.graph, data, workload.dense)
     groups = _groups(network, data, dense, workload)
 
-    slowness = _SMOOTHER_SLOWNESS if _has_smoother(network) else 1
+    slowness = _SMOOTHER_SLOWNESS if has_smoother(network) else 1
     cells = sum(len(group.samples) * group.cells for group in groups)
     small_job = cells * workload.passes * slowness < _SMALL_JOB
-    lanes = _SMALL_JOB_LANES if small_job else _lanes(network, sparse=has_bags and not dense)
-    if network.packs:
-        lanes = _TABULATED_LANES
 
     buckets = []
     for group in groups:
@@ -197,13 +159,13 @@ def plan_buckets(network: Network, data: Dataset, workload: Workload) -> list[Bu
             group = group._replace(lengths=usual)
         else:
             unpadded |= _unpadded(group, data)
+        count = len(group.samples)
         if len(data) == 1:
             size = depth = 1
         elif small_job and workload.fits and not network.packs:
-            size, depth = _small_fit_shape(network, group, workload)
+            size, depth = small_fit_shape(network, count, group.cells, workload.fits)
         else:
-            size = _chunk_size(group.cells, len(group.samples) / workload.groups, lanes, small_job)
-            depth = _DEEPEST if network.packs else max(1, min(int(_STACK / group.cells / size), _DEEPEST))
+            size, depth = usual_shape(network, count / workload.groups, group.cells, small_job, has_bags and not dense)
         lengths = {**group.cells_at.settled, **group.lengths}
         buckets.append(
             Bucket(group.samples, lengths, frozenset(unpadded), dense, group.gaps, group.cells, size, depth, small_job)
@@ -217,16 +179,6 @@ def _is_dense(graph: Graph, data: Dataset, chosen: bool | None) -> bool:
     return all(data.density(name) > _DENSE_SHARE for name, variable in graph.variables.items() if variable.counts)
 
 
-def _has_smoother(network: Network) -> bool:
-    blocks = network.plan.continuous.values()
-    return any(block.form is Form.GAUSSIAN and is_temporal(network.graph, block.names) for block in blocks)
-
-
-def _chain_states(network: Network) -> float:
-    """About the number of states of the widest discrete chain; 0 if there is none."""
-    return max((step.cost**0.5 for block in network.blocks for step in block.steps if step.chain), default=0)
-
-
 def _groups(network: Network, data: Dataset, dense: bool, workload: Workload) -> list[_Group]:
     """The samples by their gaps, and then by their lengths."""
     graph = network.graph
@@ -235,7 +187,7 @@ def _groups(network: Network, data: Dataset, dense: bool, workload: Workload) ->
         settled |= {variable.plates[-1]: variable.states for variable in graph.variables.values() if variable.counts}
     ragged = {plate: data.lengths[plate] for plate in graph.plates if plate not in settled}
     worth: float = _WORTH_A_COMPILATION
-    if _chain_states(network) or _has_smoother(network):
+    if has_chain(network):
         worth /= _CHAIN_SLOWNESS
 
     groups = []
@@ -256,12 +208,6 @@ def _by_gaps(network: Network, data: Dataset) -> dict[bool, np.ndarray]:
     return {gaps: np.flatnonzero(partly == gaps) for gaps in (False, True) if (partly == gaps).any()}
 
 
-def _ladder(length: float, ratio: float, start: int = 1) -> int:
-    """The least start * ratio ** k, rounded up, that holds the length. The 1e-9 keeps a length on its own rung."""
-    rung = max(0, math.ceil(math.log(max(length, 1) / start, ratio) - 1e-9))
-    return math.ceil(start * ratio**rung - 1e-9)
-
-
 def _by_length(ragged: Mapping[str, np.ndarray], samples: np.ndarray) -> list[tuple[np.ndarray, dict[str, int]]]:
     """Samples whose lengths reach the same rungs of a geometric ladder, and the lengths of those rungs."""
     lengths = {plate: all_lengths[samples] for plate, all_lengths in ragged.items()}
@@ -273,7 +219,7 @@ def _by_length(ragged: Mapping[str, np.ndarray], samples: np.ndarray) -> list[tu
     group_of = group_of.ravel()
     ends = np.cumsum(np.bincount(group_of))[:-1]
     return [
-        (samples[members], {plate: _ladder(int(own[members].max()), ratio) for plate, own in lengths.items()})
+        (samples[members], {plate: ladder(int(own[members].max()), ratio) for plate, own in lengths.items()})
         for members in np.split(np.argsort(group_of, kind="stable"), ends)
     ]
 
@@ -313,60 +259,15 @@ def _usual_lengths(group: _Group, workload: Workload, slowness: float) -> dict[s
     """The lengths on the coarsest of a small job's ladders whose padding it can afford."""
     if workload.fits:
         ladders: Sequence[tuple[int, int]] = _TINY_FIT_LADDERS
-        free_padding = _TINY_FIT * workload.groups / slowness - len(group.samples) * group.cells
+        free_padding = TINY_FIT * workload.groups / slowness - len(group.samples) * group.cells
     else:
         ladders, free_padding = _SMALL_JOB_LADDERS, _FREE_PADDING / slowness
     for ratio, start in ladders:
-        lengths = {plate: _ladder(length, ratio, start) for plate, length in group.lengths.items()}
+        lengths = {plate: ladder(length, ratio, start) for plate, length in group.lengths.items()}
         if group.padding(lengths) <= free_padding:
             return lengths
     return None
 
 
-def _small_fit_shape(network: Network, group: _Group, workload: Workload) -> tuple[int, int]:
-    """The samples in a chunk, and the chunks in a stack that holds any one fit's. Both take few values."""
-    samples = len(group.samples) / workload.groups
-    room = _ladder(samples * group.cells, 4, _SMALL_FIT_STACK)
-    size = max(_fitting(room / _SMALL_FIT_CHUNKS, group.cells), _SMALL_FIT_LANES)
-    if samples < _SMALL_FIT_LANES / 2 and size * group.cells > _TINY_FIT:
-        size = 1
-    chunks = ceil_divide(min(len(group.samples), max(workload.fits)), size)
-    # Where each chunk's Q is kept, every pass also writes the rows that no chunk fills.
-    keeps_q = network.iterative or network.nonseparable
-    return size, _ladder(chunks, 2, _SMALL_FIT_CHUNKS // 2 if keeps_q else _SMALL_FIT_CHUNKS * 2)
-
-
-def _fitting(room: float, cells: float) -> int:
-    """How many samples of these cells fit the room, rounded down to a power of two."""
-    return 1 << max(0, int(math.log2(room / cells)))
-
-
 def _unpadded(group: _Group, data: Dataset) -> set[str]:
     return {plate for plate, length in group.lengths.items() if data.lengths[plate][group.samples].min() == length}
-
-
-def _lanes(network: Network, sparse: bool) -> _Lanes:
-    """For a large job."""
-    if states := _chain_states(network):
-        samples = min(_ladder(_SCAN_STEP / states, 2), _WIDEST_CHAIN_LANES.samples)
-        return _WIDEST_CHAIN_LANES._replace(samples=max(samples, _FEWEST_LANES))
-    if _has_smoother(network):
-        return _SMOOTHER_LANES
-    return _SPARSE_LANES if sparse else _USUAL_LANES
-
-
-def _chunk_size(cells: float, samples: float, lanes: _Lanes, small_job: bool) -> int:
-    """How many of `samples`, of `cells` each, make a chunk. It is a power of two."""
-    cache = _CHUNK.get(jax.default_backend(), _CHUNK["other"])
-    if small_job:
-        cache //= _SMALL_JOB_DIVISOR
-    size = max(_fitting(cache, cells), min(lanes.samples, _fitting(lanes.most_cells, cells)))
-    if small_job:
-        size = min(size, _SMALL_JOB_SAMPLES)
-    else:
-        size = min(size, _ladder(samples, 2))
-        # Filling up the last chunk may add a fifth to the work.
-        while size > _FEWEST_LANES and -samples % size > samples / 5:
-            size //= 2
-    # With too few samples to vectorise across, loops are vectorised within a single one.
-    return size if size >= min(lanes.samples, _FEWEST_LANES) else 1
