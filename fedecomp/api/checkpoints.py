@@ -197,6 +197,8 @@ class Checkpoint:
         if self.trainer.network.iterative:
             expectation = Expectation(self.trainer.corpus, residual=residual)
             start = expectation.begin(run.params, tabulate(self.trainer.network, run.params))
+        if tabulation := self.trainer.network.tabulation:
+            now, before = list(tabulation.as_carried(now)), list(tabulation.as_carried(before))
         if file.header["version"] > 1:
             return Snapshot(from_elements(now, start), from_elements(before, start), residual, state)
         beliefs = verified_beliefs(now, start, run, self.trainer, self.given)

@@ -204,6 +204,22 @@ class Tabulation:
         """The marginals that expectations need. Those that are `carried` come first."""
         return self.layout([*self.carried.starts, (), *self.singles.starts, *(table.hidden for table in self.tables)])
 
+    def as_carried(self, stored: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """A checkpoint's Q as one array of (samples, `carried` rows).
+
+        It is that already, or else has an array of (samples, states...) for each marginal, sorted by block and states.
+        Those of the first block are then lacking. A sweep writes them before it reads them.
+        """
+        layout, position = self.carried, self.plan.position
+        if not stored or [array.shape[1:] for array in stored] == [(layout.size,)]:
+            return stored
+        first_block = next(iter(self.blocks))
+        sets = sorted((position[states[0]], states) for states in layout.starts if position[states[0]] != first_block)
+        rows = np.zeros((len(stored[0]), layout.size), stored[0].dtype)
+        for (_, states), array in zip(sets, stored, strict=True):
+            rows[:, layout.rows(states)] = array
+        return [rows]
+
     def table_rows(self, tables: Iterable[Table]) -> np.ndarray:
         return np.concatenate([np.zeros(0, int), *(table.rows.ravel() for table in tables)])
 

@@ -21,6 +21,8 @@ from fedecomp.plan.neighbours import components, factors_of, is_temporal, member
 # A joint factor is cheap up to this many cells for each element, or up to this multiple of its variables' own.
 _CHEAP_CELLS = 2**15
 _CHEAP_MULTIPLE = 4
+# One over all of a large network may have this many for each variable. Cutting it would save few, and add many sweeps.
+_EXACT_CELLS_EACH = 2**9
 # Each try at joining costs an elimination. So a large model tries several pairs at once, one more for this many names.
 _NAMES_PER_STRIDE = 32
 
@@ -64,12 +66,12 @@ def _join_greedily(request: Request, names: Sequence[str]) -> list[tuple[str, ..
     alone = {name: block.cost for name in names if (block := _exact_or_none(request, [name]))}
 
     @functools.cache
-    def is_cheap(group: tuple[str, ...]) -> bool:
+    def is_cheap(group: tuple[str, ...], cells: int = _CHEAP_CELLS) -> bool:
         block = _exact_or_none(request, group)
-        limit = max(_CHEAP_CELLS, _CHEAP_MULTIPLE * sum(alone[name] for name in group))
+        limit = max(cells, _CHEAP_MULTIPLE * sum(alone[name] for name in group))
         return block is not None and block.cost <= limit
 
-    if is_cheap(tuple(alone)):
+    if is_cheap(tuple(alone), max(_CHEAP_CELLS, _EXACT_CELLS_EACH * len(alone))):
         return components(graph, alone)
     group_of: dict[str, tuple[str, ...]] = {name: (name,) for name in alone}
     pairs, stride = _neighbour_pairs(graph, alone), 1
