@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions import Normal, Poisson
@@ -69,7 +71,7 @@ def test_a_later_process_lowers_and_compiles_nothing_for_the_same_results(filled
 
 
 def test_a_plain_fit_imports_no_slow_library(later):
-    slow = {"sklearn", "matplotlib", "pandas", "optax", "scipy.stats", "scipy.optimize", "fedecomp.estimators"}
+    slow = {"sklearn", "matplotlib", "pandas", "scipy.stats", "scipy.optimize", "fedecomp.estimators"}
     assert slow.intersection(later["modules after the fit"]) == set()
 
 
@@ -149,16 +151,15 @@ def test_other_versions_machines_and_settings_get_their_own_code(folder, monkeyp
     with monkeypatch.context() as patch:
         patch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
         assert compilations_for_sine() == 1
-    for owner, name, other, cached in [
-        (jax, "__version__", "0.0.1", provenance._versions),
-        (provenance.platform, "machine", lambda: "abacus", provenance._machine),
-    ]:
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, other)
-            cached.cache_clear()
-            count = compilations_for_sine()
-        cached.cache_clear()
-        assert count == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(numpyro, "__version__", "0.0.1")
+        assert compilations_for_sine() == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "machine", lambda: "abacus")
+        provenance._machine.cache_clear()
+        count = compilations_for_sine()
+    provenance._machine.cache_clear()
+    assert count == 1
     with jax.log_compiles():
         assert compilations_for_sine() == 0
 

@@ -21,7 +21,7 @@ print(*set(sys.modules) - before)
 
 def test_the_import_adds_no_slow_library_to_numpyros():
     added = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True).stdout.split()
-    libraries = ("sklearn", "matplotlib", "pandas", "optax", "scipy.stats", "scipy.optimize", "scipy.ndimage")
+    libraries = ("sklearn", "matplotlib", "pandas", "scipy.stats", "scipy.optimize", "scipy.ndimage")
     assert "fedecomp.models" in added
     assert {*libraries, "fedecomp.estimators", "fedecomp.plots", "fedecomp.research"}.intersection(added) == set()
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 import itertools
 import operator
 import os
@@ -33,7 +32,7 @@ from fedecomp.execution.threads import CORES
 _PACKAGE = "fedecomp"
 # Their versions are part of every key, so their functions and classes are known by name.
 _LIBRARIES = (jax, jaxlib, np, numpyro, scipy)
-_OTHER_KNOWN = ("optax", "builtins", "collections", "contextlib", "copyreg", "enum", "functools", "math", "_operator")
+_STANDARD = ("builtins", "collections", "contextlib", "copyreg", "enum", "functools", "math", "_operator")
 _PROCESSOR = re.compile(r"^(?:model name|flags|Features|CPU implementer|CPU part)\s*:.*", re.MULTILINE)
 
 
@@ -116,21 +115,14 @@ def is_known(module: str) -> bool:
     """Whether the source's digest and the versions settle all that a module does."""
     package = module.partition(".")[0]
     is_library = any(package == library.__name__ for library in _LIBRARIES)
-    return module in _IMPORTED.modules or is_library or package in _OTHER_KNOWN
+    return module in _IMPORTED.modules or is_library or package in _STANDARD
 
 
 def surroundings() -> str:
     """The versions, the machine, and the settings that JAX and XLA now compile under."""
     flags = sorted((name, value) for name, value in os.environ.items() if name.startswith(("XLA_", "LIBTPU_")))
-    return repr((_versions(), _machine(), flags, compiler.jax_settings()))
-
-
-@functools.cache
-def _versions() -> list[str]:
     versions = [sys.version, *(library.__version__ for library in _LIBRARIES)]
-    with suppress(importlib.metadata.PackageNotFoundError):
-        versions.append(importlib.metadata.version("optax"))  # It is imported only when it is traced.
-    return versions
+    return repr((versions, _machine(), flags, compiler.jax_settings()))
 
 
 @functools.cache
