@@ -25,6 +25,7 @@ from fedecomp.families.builtin import LOG_SOFTMAX, finite_logits
 from fedecomp.graph import Factor, Link
 from fedecomp.plan import Plan
 from fedecomp.tensors import LOG_ZERO, Array, Tensor, add, contract, lift, materialised, safe_log
+from fedecomp.tensors.named import either
 
 # Beside a sum of products above this, those that underflowed weigh less than rounding.
 _LEAST_TOTAL = 1e-280
@@ -106,7 +107,20 @@ def _log_total(shifted: Tensor, z: str) -> Tensor:
 
 def _log_softmax(logits: Tensor, z: str) -> Tensor:
     shifted = _shifted(logits, z)
-    return lift(jnp.subtract, shifted, _log_total(shifted, z))
+    return lift(jnp.subtract, shifted, _repeated(_log_total(shifted, z), z, shifted.sizes[z]))
+
+
+def _repeated(tensor: Tensor, z: str, states: int) -> Tensor:
+    """The same for each state. Its gradient is a product with ones: XLA's sum of long rows takes 50 times as long."""
+
+    def by_broadcast(x: Tensor) -> Tensor:
+        return x.expand({z: states} | x.sizes)
+
+    def by_product(x: Tensor) -> Tensor:
+        rows = lax.dot(np.ones((states, 1)), x.data.reshape(1, -1), precision="highest")
+        return Tensor(rows.reshape(states, *x.data.shape), (z, *x.dims))
+
+    return either(by_broadcast, by_product, tensor)
 
 
 def _log_inner_product(a: Tensor, b: Tensor, z: str) -> Tensor:
