@@ -16,7 +16,11 @@ import fedecomp as fd
 from fedecomp.execution.compiler import Effort, options
 from fedecomp.execution.executables import Compiled
 from fedecomp.learning.m_step.quasi_newton import COARSE, QuasiNewton
+from fedecomp.learning.m_step.walks import Walk
 from fedecomp.settings import engine_settings
+from fedecomp.tensors import LOG_ZERO
+
+ADVANCE_WALK = Compiled(Walk.advance, options(Effort.LEAST))
 
 
 @functools.cache
@@ -102,6 +106,25 @@ def test_a_loss_with_kinks_and_no_curvature():
     x = np.random.default_rng(3).laplace(100, size=(201, 32))
     position, _ = searches([lambda m: (np.abs(x - m).sum(), np.sign(m - x).sum(0))] * 30, np.zeros(32))
     assert np.abs(x - position).sum() < np.abs(x - np.median(x, 0)).sum() + 1
+
+
+@pytest.mark.parametrize("start", [(-1e4, 1e3), (0.0, 1.0)], ids=["inside", "outside"])
+def test_walks_pin_both_ends_of_a_uniform(start):
+    x = np.random.default_rng(6).uniform(-30, 200, 100)
+
+    def loss(ends):
+        inside, width = (ends[0] <= x) & (x <= ends[1]), max(ends[1] - ends[0], 1e-9)
+        return np.where(inside, np.log(width), -LOG_ZERO).sum(), inside.sum() * np.array([-1, 1]) / width
+
+    position = np.array(start)
+    with engine_settings():
+        for _ in range(2):
+            walk = Walk.start(np.ones(2, bool), np.zeros(2))
+            while walk.suspects.any():
+                walk = jax.device_get(ADVANCE_WALK(walk, *loss(position + walk.best.position + walk.step), 1e-15))
+            position = position + walk.best.position
+    assert_allclose(position, [x.min(), x.max()], atol=1e-4)
+    assert walk.pinned.all()
 
 
 @fd.model()

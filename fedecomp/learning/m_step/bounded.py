@@ -81,7 +81,7 @@ class BoundedUpdate(GradientUpdate):
             found = objective.measure(self._evaluate, state.params, walk.best.position, walk.step)
             return objective.compute(self._advance_walk, walk, *found)
 
-        return objective.loop(lambda walk: walk.suspects.any(), turn, Walk.start(state.suspects, state.pinned))
+        return objective.loop(lambda walk: walk.suspects.sum() > 0, turn, Walk.start(state.suspects, state.pinned))
 
     def _advance_walk(self, walk: Walk, loss: jax.Array, gradient: jax.Array) -> Walk:
         return walk.advance(loss, gradient, self.rule.resolution)

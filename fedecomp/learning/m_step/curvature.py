@@ -123,7 +123,7 @@ class Dense:
     def times(self, inverse: Inverse, vector: Array) -> Array:
         return inverse["matrix"] @ vector
 
-    def corrected(self, inverse: Inverse, step: jax.Array, change: jax.Array) -> Inverse:
+    def corrected(self, inverse: Inverse, step: Array, change: Array) -> Inverse:
         """BFGS: (I - sy'/s'y) B (I - ys'/s'y) + ss'/s'y."""
         expected, curvature = self.times(inverse, change), step @ change
         half = ((1 + expected @ change / curvature) / 2 * step - expected) / curvature
@@ -149,20 +149,20 @@ class Limited:
     def times(self, inverse: Inverse, vector: Array) -> Array:
         """The two-loop recursion. Each pair is stored with s'y = 1, or is zero and does nothing."""
 
-        def backward(vector: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def backward(vector: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
             step, change = pair
             weight = step @ vector
             return vector - weight * change, weight
 
-        def forward(vector: jax.Array, row: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        def forward(vector: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
             step, change, weight = row
             return vector + (weight - change @ vector) * step, None
 
         pairs = inverse["steps"], inverse["changes"]
-        rest, weights = lax.scan(backward, jnp.asarray(vector), pairs, reverse=True)
+        rest, weights = lax.scan(backward, vector, pairs, reverse=True)
         return lax.scan(forward, inverse["diagonal"] * rest, (*pairs, weights))[0]
 
-    def corrected(self, inverse: Inverse, step: jax.Array, change: jax.Array) -> Inverse:
+    def corrected(self, inverse: Inverse, step: Array, change: Array) -> Inverse:
         """With one more pair, and the diagonal rescaled to the curvature along it."""
         norm = jnp.sqrt(step @ change)
         step, change = step / norm, change / norm

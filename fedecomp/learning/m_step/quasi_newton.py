@@ -241,7 +241,7 @@ def _after_origin(search: Search, point: Point, _: jax.Array) -> Search:
     return search._replace(best=point, trials=search.trials + 1, is_cold=search.schedule.surveys == 0)
 
 
-def _tempered(change: jax.Array, foretold: jax.Array, step: Array, length: Array, is_better: jax.Array) -> jax.Array:
+def _tempered(change: jax.Array, foretold: Array, step: Array, length: Array, is_better: jax.Array) -> jax.Array:
     """A change in the gradient that is fit to correct B with: the measured one, mixed with what B had foretold.
 
     The curvature along the step stays positive, as in Powell's damping. Nor does one wild trial make it so large that
@@ -263,7 +263,7 @@ def measured_gain(start: Point, end: Point, step: Array, resolution: float) -> j
     return jnp.where(is_hidden, -(start.gradient + end.gradient) @ step / 2, start.loss - end.loss)
 
 
-def leaves_support(before: Array, after: Array) -> jax.Array:
+def leaves_support(before: Array, after: Array) -> Array:
     """Whether a step between these two losses made some more data impossible."""
     return ~(after <= jnp.maximum(SWAMPED, before * (1 + 1e-6)))
 

@@ -64,7 +64,7 @@ class Walk(NamedTuple):
         at_origin = self._replace(best=point, first_loss=jnp.nan_to_num(loss, nan=np.inf))
         on_axis = select(self.best.loss > SWAMPED, self._outside(point), self._inside(point, resolution))
         walk = select(jnp.isnan(self.first_loss), at_origin, on_axis)
-        return select(walk.step.any(), walk, walk._on_next_axis())
+        return select(jnp.any(walk.step), walk, walk._on_next_axis())
 
     def _outside(self, point: Point) -> Walk:
         """Only a step that makes more data possible is kept."""
@@ -103,7 +103,7 @@ class Walk(NamedTuple):
         step = jnp.where(axis, jnp.where(self.best.gradient > 0, -length, length), 0)
         return self._replace(step=step, has_cliff=np.array(False))
 
-    def with_margin(self) -> jax.Array:
+    def with_margin(self) -> Array:
         """The position, with the pinned coordinates set back from their cliffs, but not behind a possible origin."""
         travelled = jnp.abs(self.best.position)
         room = jnp.where(self.first_loss > SWAMPED, jnp.maximum(travelled, _MARGIN), travelled)
