@@ -148,7 +148,7 @@ class Model:
             tol: Stop when less than this many nats are left to gain; 0.001. With 0, take `max_iter` plain steps.
             n_init: The number of starts, each run to its end, of which the best is kept. By default several are raced.
             random_state: A seed or a NumPy generator.
-            init: Starts for some or all parameters, by name.
+            init: Starts for some or all parameters, and values of latents as `posterior` or `most_probable` gives them.
             fixed: Names of parameters that stay at their start.
             sample_weight: How many times each sample counts.
             smoothing: The pseudo-count of the default priors; 0.01. With 0, plain maximum likelihood.

@@ -61,14 +61,17 @@ def search(trainer: Trainer, given: Mapping[str, np.ndarray], seed: int) -> Desc
     start = starter.start(0, rng)
     check_arguments(trainer.plan, start.params)
 
-    race = _Race(trainer.on(starter.corpus), budget)
+    on_subsample = trainer.on(starter.corpus)
+    race = _Race(on_subsample, budget)
     if starter.has_choices and race.room > 1:
         _run(race, starter, start, seed)
         if starter.is_whole:
             return race.leader
-        start = starter.near(race.leader.run.params, rng)
-    params, _, beliefs = starter.for_whole(start)
-    return trainer.descent(params, beliefs)
+        # The noise keeps off zero what the subsample lacks.
+        start = starter.near(race.leader.run.params, GENTLE, rng)
+    elif starter.is_whole:
+        return on_subsample.descent(start.params, start.beliefs)
+    return trainer.descent(starter.for_whole(start).params)
 
 
 def _budget(trainer: Trainer) -> float:
@@ -89,7 +92,7 @@ def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
 
     moved, proposals = None, iter(())
     while not race.is_over:
-        if race.has_leader and movable(starter.seeder):
+        if race.has_leader:
             if moved is None or moved > race.leader.objective + _SAME:
                 moved, proposals = race.leader.objective, _moves(starter, race.leader, [seed, 0, race.trials])
             if race.wave(proposals, are_starts=False):
@@ -99,10 +102,15 @@ def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
 
 
 def _moves(starter: Starter, leader: Descent, seed: Sequence[int]) -> Iterator[Maker]:
+    """A factorised Q has local optima of its own, and may hold one from the first steps. So it is first begun anew."""
     assert starter.seeder is not None
-    start, rng = starter.at(leader.run.params), np.random.default_rng(seed)
-    for guesses in moves(starter.seeder, starter.guesses_under(start), rng):
-        yield functools.partial(starter.fitted_to, guesses, start, 0, GENTLE, *rng.spawn(1))
+    params, rng = leader.run.params, np.random.default_rng(seed)
+    if starter.network.iterative:
+        yield from (functools.partial(starter.near, params, noise, *rng.spawn(1)) for noise in (GENTLE, 1))
+    if movable(starter.seeder):
+        start = starter.near(params, 0, rng)
+        for guesses in moves(starter.seeder, starter.guesses_under(start), rng):
+            yield functools.partial(starter.fitted_to, guesses, start, 0, GENTLE, *rng.spawn(1))
 
 
 class _Race:
@@ -185,7 +193,6 @@ class _Race:
         """Advance those that might yet lead, the best first while the budget lasts. Returns those that do not fail."""
         cost = self._trainer.pass_cost
         for steps in _HEATS[1:]:
-            field = sorted(field, key=lambda trial: not trial.history)
             lead = min((trial.objective for trial in field), default=np.inf)
             hopeful = [trial for trial in field if len(trial.history) < steps and _may_reach(trial, lead)]
             going_on = sorted(hopeful, key=lambda trial: trial.objective)[

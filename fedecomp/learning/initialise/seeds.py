@@ -25,8 +25,8 @@ from fedecomp.learning.initialise.guesses import Guess, Kind, around_labels, kin
 from fedecomp.learning.initialise.known import given_rows, is_mostly_missing, labelled_rows
 from fedecomp.learning.initialise.numbering import Odds, by_first_member, fitting_labels, fitting_odds
 from fedecomp.learning.initialise.scales import Scaling
-from fedecomp.learning.initialise.sites import Site, find_sites, has_shared_noise, parents_of, random_effects
-from fedecomp.tensors import Tensor
+from fedecomp.learning.initialise.sites import Site, View, find_sites, has_shared_noise, held_at_origin, parents_of
+from fedecomp.tensors import SAMPLE, Tensor
 
 # The variance around a Gaussian latent's values from `init`, as a share of their own.
 _GIVEN_VARIANCE = 1e-3
@@ -65,8 +65,8 @@ class Seeder:
         self.graph = graph = corpus.network.graph
         parts = list(corpus.parts())
         sites = find_sites(self.network, given)
-        self._effects = random_effects(self.network.plan, given)
-        self._stacks = stacks = on_host(parts) if sites or self._effects else []
+        self._at_origin = held_at_origin(self.network.plan, given, sites)
+        self._stacks = stacks = on_host(parts) if sites or self._at_origin else []
         self._stack_count = sum(len(part.slots) for part in parts)
         self.sites = [site for site in sites if not site.latent.is_data or is_mostly_missing(stacks, site.latent)]
         all_plates = {site.view.plates for site in self.sites}
@@ -206,7 +206,7 @@ class Seeder:
         values: dict[str, list[Tensor]] = {}
         emphasis: dict[tuple[str, ...], np.ndarray] = {}
         variances: dict[str, np.ndarray] = {}
-        unexplained: dict[object, Observations] = {}
+        unexplained: dict[View, Observations] = {}
         guesses = self._with_copies(guesses)
         for site in self.sites:
             latent, elements = site.latent, self.elements(site)
@@ -229,9 +229,9 @@ class Seeder:
                 so_far = emphasis.get(site.view.plates, np.ones(len(elements)))
                 emphasis[site.view.plates] = so_far if weights is None else so_far * weights
 
-        for name in self._effects:
+        for name in self._at_origin:
             size = self.graph[name].size
-            values[name] = [Tensor(np.zeros((size, len(stack.samples))), ("%0", "@")) for stack in self._stacks]
+            values[name] = [Tensor(np.zeros((size, len(stack.samples))), ("%0", SAMPLE)) for stack in self._stacks]
             variances[name] = np.asarray(self.scaling.scales[name], np.float64).ravel() ** 2
         by_dim = {
             self._elements[plates].dims[max(len(plates) - 1, 0)]: self._elements[plates].tensors(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,20 +66,22 @@ def following(graph: Graph, given: Mapping[str, np.ndarray]) -> frozenset[str]:
     return frozenset(child.name for child in children if child.role == "latent" and child.states)
 
 
-def random_effects(plan: Plan, given: Mapping[str, np.ndarray]) -> list[str]:
-    """The Gaussian latents that are only added to free parameters, as b is in `beta + b`.
+def held_at_origin(plan: Plan, given: Mapping[str, np.ndarray], sites: Sequence[Site]) -> list[str]:
+    """The Gaussian latents that a start holds at their origins, with a wide variance.
 
-    A start holds them at their origins, so that least squares gives the whole mean to the parameters.
+    They are those that are only added to free parameters, as b is in `beta + b`, so that least squares gives the whole
+    mean to the parameters. And they are those that cannot follow, since a part of their block is held.
     """
-    graph, found = plan.graph, []
-    for name, block in plan.continuous.items():
-        if not plan.is_gaussian(name) or name in given or is_temporal(graph, block.names):
-            continue
+    graph, seeded = plan.graph, {site.name for site in sites}
+    others = [name for name in plan.continuous if plan.is_gaussian(name) and name not in seeded]
+
+    def is_random_effect(name: str) -> bool:
         means = [factor.arguments["loc"] for factor in _children(graph, name)]
         has_partner = any(other not in given for mean in means for other in _parameters(graph, mean))
-        if has_partner and not _is_multiplied(graph, name):
-            found.append(name)
-    return found
+        return has_partner and not _is_multiplied(graph, name) and not is_temporal(graph, plan.continuous[name].names)
+
+    held = seeded.union(filter(is_random_effect, others))
+    return [name for name in others if held.intersection(plan.continuous[name].names)]
 
 
 def has_shared_noise(graph: Graph, view: View) -> bool:

@@ -146,14 +146,15 @@ class Starter:
 
     def for_whole(self, start: Start) -> Start:
         """A start on the subsample as one for all the data, in every process."""
-        if self._team.size == 1 or self.seeder is None:
-            return start if len(list(self.corpus.parts() if start.beliefs else ())) == 1 else start._replace(beliefs=())
+        if self._team.size == 1 or not self._free:
+            # Only of data in one part is it certain that the subsample has its layout.
+            return start if len(start.beliefs) == 1 else start._replace(beliefs=())
         values = {variable.name: np.asarray(start.params.values[variable.name]) for variable in self._free}
         return self._at(self._team.from_first(values))
 
-    def near(self, params: Parameters, rng: Generator) -> Start:
-        """A start beside these parameters, with none of them at zero that the user has not put there."""
-        return self._at(self._noise.perturbed(params.values, GENTLE, rng))
+    def near(self, params: Parameters, noise: float, rng: Generator) -> Start:
+        """A start at these parameters, with this share of the usual noise."""
+        return self._at(self._noise.perturbed(params.values, noise, rng))
 
     def guesses_under(self, start: Start) -> Guesses:
         """The marginals of the seeder's guessed sites."""
@@ -166,9 +167,6 @@ class Starter:
             counts = np.nan_to_num(counts.astype(np.float64)) + 1e-300
             guesses[site.name] = Guess(counts / counts.sum(1, keepdims=True))
         return guesses
-
-    def at(self, params: Parameters) -> Start:
-        return self._at({variable.name: params.values[variable.name] for variable in self._free})
 
     def _at(self, values: Mapping[str, Array]) -> Start:
         return Start(*self._maximiser.start_at({**values, **self._held}, *self._scaling))
