@@ -21,6 +21,7 @@ def counts_and_flags(declared):
     fd.observe("flag", Bernoulli(chance[z]))
 
 
+@pytest.mark.filterwarnings("ignore:No data uses the states")
 @pytest.mark.parametrize("declared", [False, True])
 def test_zeros_stay_under_any_prior(declared):
     """The flag tells the state, so the optimum is a matter of counting."""

@@ -1,5 +1,7 @@
 """The default fit finds optima that one k-means start misses. Each is judged by the truth that made its data."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -8,6 +10,7 @@ from numpyro.distributions.constraints import positive, unit_interval
 
 import fedecomp as fd
 from fedecomp import models
+from fedecomp.learning.descent import Descent
 from fedecomp.learning.initialise import guesses
 from fedecomp.learning.initialise.clustering import widths
 from fedecomp.learning.initialise.features import Observations
@@ -56,19 +59,20 @@ def test_moves_lead_out_of_an_optimum_that_all_starts_share(monkeypatch):
     assert_allclose(first_channel(model.fit(X, random_state=0)), [0, 30, 40], atol=0.4)
 
 
-def test_a_start_that_fails_only_loses(monkeypatch):
-    start = Starter.start
+def test_a_trial_that_fails_only_loses_unless_all_do(monkeypatch):
+    advance, calls = Descent.advance, itertools.count()
 
-    def failing(self, number, rng):
-        found = start(self, number, rng)
-        values = {name: np.asarray(value) * np.nan for name, value in found.params.values.items()}
-        return found if number == 2 else found._replace(params=found.params._replace(values=values))
+    def failing(self, *limits):
+        if next(calls) < failures:
+            raise fd.NumericalError("Not finite.")
+        advance(self, *limits)
 
-    monkeypatch.setattr(Starter, "start", failing)
-    X = groups([0, 10, 20])
-    assert np.isfinite(models.gaussian_mixture(3).fit(X, random_state=0).history[-1])
-    with pytest.raises(fd.NumericalError):
-        models.gaussian_mixture(3).fit(X, random_state=0, max_iter=1)
+    monkeypatch.setattr(Descent, "advance", failing)
+    X, failures = groups([0, 10, 20]), 4
+    assert_allclose(first_channel(models.gaussian_mixture(3).fit(X, random_state=0)), [0, 10, 20], atol=0.4)
+    failures = np.inf
+    with pytest.raises(fd.NumericalError, match="Not finite"):
+        models.gaussian_mixture(3).fit(X, random_state=0)
 
 
 def test_the_seed_decides_the_search_and_a_stream_gives_what_memory_gives():
@@ -81,10 +85,10 @@ def test_the_seed_decides_the_search_and_a_stream_gives_what_memory_gives():
 
 
 def test_a_subsample_keeps_a_state_of_three_samples_in_a_hundred_thousand():
-    X = groups([0, 10, 40], np.array([50_000, 50_000, 3]))
+    X = groups([0, 10, 100], np.array([50_000, 50_000, 3]))
     for seed in range(3):
         start = models.gaussian_mixture(3).fit(X, random_state=seed, **START)
-        assert_allclose(first_channel(start), [0, 10, 40], atol=1.5)
+        assert_allclose(first_channel(start), [0, 10, 100], atol=1.5)
 
 
 @pytest.mark.parametrize("kind", ["frequencies", "spread", "dynamics"])
