@@ -139,8 +139,8 @@ def _run(prepared: _Prepared, groups: Sequence[Group] | None, options: Options) 
     inits = options.init if isinstance(options.init, Sequence) else [options.init] * count
     if len(inits) != count:
         raise ValueError(f"init is a list of {len(inits)} starts, but there are {count} groups. Give one for each.")
-    scales, bounds = data_scales(schema.plan, summary.profiles)
-    starts = [bounds | given_starts(schema.plan, init, options.fixed, data) for init in inits]
+    scales = data_scales(schema.plan, summary.profiles)
+    starts = [given_starts(schema.plan, init, options.fixed, data) for init in inits]
     seeds = generator(options.random_state).integers(2**63, size=count).tolist()
 
     def state_of(run: Run) -> FitState:

@@ -78,7 +78,7 @@ def profile(whole: Moments, fenced: Moments, sketch: Sketch, distinct: Distinct)
 
     # Only values that recur show a grid. Others may be evenly spaced by a steep trend.
     is_known = ~np.isnan(sketch.rows)
-    step = distinct.step(np.maximum(sketch.weights, 1) @ is_known > distinct.count).reshape(shape)
+    step = distinct.step(np.maximum(sketch.weights, 1) @ is_known > distinct.counts).reshape(shape)
     is_extreme = (sketch.rows == sketch.low) | (sketch.rows == sketch.high)
     is_clipped = sketch.weights @ is_extreme > _PILE * (sketch.weights @ is_known)
 

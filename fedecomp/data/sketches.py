@@ -105,11 +105,11 @@ class Distinct(NamedTuple):
 
     Attributes:
         values: (channels, most values), ascending and then NaN.
-        count: (channels,), how many there are.
+        counts: (channels,), how many there are.
     """
 
     values: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
 
     @classmethod
     def of(cls, sketch: Sketch) -> Distinct:
@@ -126,7 +126,7 @@ class Distinct(NamedTuple):
 
     def quartiles(self) -> tuple[np.ndarray, np.ndarray]:
         """The lower and the upper one, rounded outward."""
-        last = self.count[:, None] - 1
+        last = self.counts[:, None] - 1
         return self._at(last // 4)[:, 0], self._at(last - last // 4)[:, 0]
 
     def width(self) -> np.ndarray:
@@ -134,7 +134,7 @@ class Distinct(NamedTuple):
 
         Outliers and the gaps between clusters do not count: for k clusters far apart it is k times their deviation.
         """
-        last = np.maximum(self.count[:, None] - 1, 0)
+        last = np.maximum(self.counts[:, None] - 1, 0)
         stride = np.maximum(last // _SPANS, 1)
         starts = np.arange(_SPANS) * (last - stride) // (_SPANS - 1)
         spans = np.sort(self._at(np.minimum(starts + stride, last)) - self._at(starts))
@@ -146,7 +146,7 @@ class Distinct(NamedTuple):
         It is the greatest common divisor of the gaps, by Euclid's algorithm.
         """
         found = np.zeros(len(self.values))
-        left = np.flatnonzero(channels & (self.count > 1))
+        left = np.flatnonzero(channels & (self.counts > 1))
         gaps = np.diff(self.values[left])
         step = np.fmin.reduce(gaps, 1, keepdims=True)
         for _ in range(_TURNS):

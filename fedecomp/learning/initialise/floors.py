@@ -7,11 +7,20 @@ that it holds nothing else, except on a grid, where a smaller variance would onl
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 
 from fedecomp.data.profiles import Profile
-from fedecomp.graph import Factor, Graph, Link
+from fedecomp.density.scope import Scope
+from fedecomp.graph import Factor, Graph, Link, Variable
+from fedecomp.learning.initialise.inversion import (
+    Moments,
+    averages,
+    multiplier_of,
+)
+from fedecomp.learning.m_step.priors import spread_link
+from fedecomp.plan import spread_of
 from fedecomp.tensors import Array, is_plate
 
 # Floors, as shares of the local variance. Around a constant, the first keeps squares from cancelling.
@@ -37,7 +46,51 @@ _PRIOR_BESIDE_LATENTS = 1e-2
 _PRIOR_BESIDE_REGRESSORS = 1e-6
 
 
-def least_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
+def find_floors(
+    scope: Scope, factors: Sequence[Factor], profiles: Mapping[str, Profile], found: Mapping[str, Moments]
+) -> dict[str, Array]:
+    """`Parameters.floors`. Where several factors give one, the lowest holds."""
+    graph, plan = scope.graph, scope.plan
+    floors: dict[str, Array] = {}
+
+    def lower(name: str, floor: Array) -> None:
+        floors[name] = jnp.minimum(floors[name], floor) if name in floors else floor
+
+    for factor in factors:
+        name, link = factor.variable.name, spread_link(factor)
+        if name not in found or (link is None and name not in profiles):
+            continue
+        profile, variance = profiles.get(name), found[name].variance
+        least = _least_variance(graph, factor, profile, variance)
+        lower(name, least)
+        if link is None or not factor.gaussian:
+            continue
+        shared = graph.ordered(link.inputs.intersection(plan.rule_of))
+        if len(shared) > 1:
+            # Of a product of parameters, none sets the variance alone.
+            least = _least_variance(graph, factor, None, variance)
+        for other in filter(plan.is_conjugate, shared):
+            floor = _prior_variance(graph, factor, profile, variance) if plan.rule_of[other].posterior else least
+            lower(other, _floor_of_parameter(scope, factor, graph[other], floor, found))
+    # A given has no factor. Its entry only tells that data was measured.
+    return {name: profile.step for name, profile in profiles.items()} | floors
+
+
+def _floor_of_parameter(
+    scope: Scope, factor: Factor, parameter: Variable, floor: Array, found: Mapping[str, Moments]
+) -> Array:
+    """From the floor of a Gaussian's variance to that of a parameter in its spread. Channels count geometrically."""
+    spread = spread_of(factor)
+    is_matrix = factor.event_dims > 0
+    multiplier = multiplier_of(scope, spread.link, parameter, is_matrix, found)
+    logs = jnp.log(floor) + spread.precision.exponent * jnp.log(multiplier)
+    if is_matrix:
+        logs = jnp.broadcast_to(logs[..., None], (*logs.shape, logs.shape[-1]))
+    (average,) = averages(scope, spread.link, parameter, [logs])
+    return jnp.exp(jnp.diagonal(average, 0, -2, -1) if parameter.support.event_dim == 2 else average)
+
+
+def _least_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
     """The floor of the factor's variable, in its shape. A latent has no `profile`, only a `variance`."""
     if profile is None:
         return _OF_A_LATENT * variance
@@ -52,7 +105,7 @@ def least_variance(graph: Graph, factor: Factor, profile: Profile | None, varian
     return jnp.maximum(least, jnp.maximum(of_step * profile.step**2, of_pile))
 
 
-def prior_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
+def _prior_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
     """For a spread that has a posterior, the variance of the one observation that its prior is worth.
 
     A mixture's components get all of the local variance. With less, a spare one would settle on a few close points.

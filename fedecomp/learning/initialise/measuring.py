@@ -22,7 +22,8 @@ from fedecomp.density.state import Parameters
 from fedecomp.execution.cache import cached
 from fedecomp.execution.kernels import parameter_jit
 from fedecomp.graph import Factor, Link, Variable, current
-from fedecomp.learning.initialise.scales import Moments, Scaling, from_data, neutral_scaling, pinned_states, targets_of
+from fedecomp.learning.initialise.inversion import Moments, is_real, pinned_states
+from fedecomp.learning.initialise.scales import Scaling, from_data, neutral_scaling, targets_of
 from fedecomp.plan import Plan
 from fedecomp.tensors import SAMPLE, Array, Tensor, is_plate
 
@@ -37,13 +38,6 @@ _LARGE_LOSS = 1.0
 _MOST_POWER = 25
 
 Values = dict[str, np.ndarray]
-
-
-class Measured(NamedTuple):
-    """The scaling, and starts for the bounds of supports, which noise or a subsample would move into the data."""
-
-    scaling: Scaling
-    bounds: Values
 
 
 class _Score(NamedTuple):
@@ -67,14 +61,14 @@ def _rank(tried: _Tried) -> tuple[int, float]:
     return -tried.score.impossible, tried.score.log_density
 
 
-def data_scales(plan: Plan, profiles: Mapping[str, Profile]) -> Measured:
+def data_scales(plan: Plan, profiles: Mapping[str, Profile]) -> Scaling:
     graph = plan.graph
     neutral = jax.device_get(neutral_scaling(graph))
     if not profiles:
-        return Measured(neutral, {})
+        return neutral
     found = jax.device_get(_compiled_from_data(plan)(dict(profiles)))
     scaling = Scaling(neutral.locations | found.locations, neutral.scales | found.scales, found.floors)
-    located, bounds = set(found.locations), {}
+    located = set(found.locations)
     for factor in graph.factors:
         if factor.variable.name not in profiles:
             continue
@@ -82,20 +76,14 @@ def data_scales(plan: Plan, profiles: Mapping[str, Profile]) -> Measured:
             name for link in _judged_links(factor).values() for name in link.inputs & plan.rule_of.keys()
         )
         if unknowns := [graph[name] for name in names if name not in located and _can_be_tried(graph[name])]:
-            trial = _Trial(plan, factor, profiles, scaling)
-            trial.locate(unknowns)
+            _Trial(plan, factor, profiles, scaling).locate(unknowns)
             located.update(variable.name for variable in unknowns)
-            bounds |= {variable.name: scaling.locations[variable.name] for variable in filter(trial.is_bound, unknowns)}
-    return Measured(scaling, bounds)
+    return scaling
 
 
 @cached
 def _compiled_from_data(plan: Plan) -> Callable[[Mapping[str, Profile]], Scaling]:
     return parameter_jit(plan, functools.partial(from_data, plan))
-
-
-def _is_real(variable: Variable) -> bool:
-    return variable.support is constraints.real
 
 
 def _can_be_tried(variable: Variable) -> bool:
@@ -152,7 +140,7 @@ class _Trial:
     """The search for one factor's parameters. It writes what it finds into `scaling`."""
 
     def __init__(self, plan: Plan, factor: Factor, profiles: Mapping[str, Profile], scaling: Scaling) -> None:
-        self.factor, self.scaling, self.profile = factor, scaling, profiles[factor.variable.name]
+        self.scaling, self.profile = scaling, profiles[factor.variable.name]
         self.scorer = _scorer(plan, factor)
         self.deviation = np.sqrt(self.profile.variance)
         self.values = {}
@@ -171,12 +159,12 @@ class _Trial:
     def locate(self, unknowns: Sequence[Variable]) -> None:
         """Search from neutral values, and from the data's mean and deviation. Either can end on a ridge far away."""
         neutral = {variable.name: self.values[variable.name] for variable in unknowns}
-        on_scale = {v.name: self._shaped(v, self.profile.mean if _is_real(v) else self.deviation) for v in unknowns}
+        on_scale = {v.name: self._shaped(v, self.profile.mean if is_real(v) else self.deviation) for v in unknowns}
         best, values = max((self._search(unknowns, start) for start in (on_scale, neutral)), key=_rank)
         self.values |= values
         for variable in unknowns:
             value = self.scaling.locations[variable.name] = values[variable.name]
-            self.scaling.scales[variable.name] = self._scale(variable, best) if _is_real(variable) else value
+            self.scaling.scales[variable.name] = self._scale(variable, best) if is_real(variable) else value
 
     def _search(self, unknowns: Sequence[Variable], start: Values) -> _Tried:
         """One parameter at a time takes its best value, until none moves."""
@@ -207,7 +195,7 @@ class _Trial:
             logs = np.log(profile.examples)
             size, one = np.abs(mean), np.ones(variable.shape)
             sizes = [size, deviation, deviation**2, 1 / size, 1 / deviation, deviation**-2]
-            if _is_real(variable):
+            if is_real(variable):
                 values = [0 * one, mean, self._shaped(variable, logs.mean(0)), deviation, *np.log(sizes), *edges]
                 return [np.where(np.isfinite(value), value, 0) for value in values]
             ratio = size / deviation
@@ -215,15 +203,14 @@ class _Trial:
             values = [*sizes, *shapes, *edges, low * (1 - _MARGIN)]
             return [np.where(np.isfinite(value) & (value > 0), value, 1) for value in values]
 
-    def _gains(self, variable: Variable, best: _Score, values: Sequence[np.ndarray]) -> list[float]:
-        return [self.score({variable.name: value}).gain_over(best) for value in values]
-
     def _scale(self, variable: Variable, best: _Score) -> np.ndarray:
         """1 for a parameter that no step in all its elements at once makes worse."""
         value = self.values[variable.name]
 
         def is_short(step: np.ndarray) -> bool:
-            return max(self._gains(variable, best, [value - step, value + step])) > -_LARGE_LOSS
+            return (
+                max(self.score({variable.name: value + move}).gain_over(best) for move in (-step, step)) > -_LARGE_LOSS
+            )
 
         step = self._shaped(variable, self.deviation)
         grows = is_short(step)
@@ -233,11 +220,3 @@ class _Trial:
                 return np.asarray(step if grows else other)
             step = other
         return np.ones(variable.shape)
-
-    def is_bound(self, variable: Variable) -> bool:
-        """Whether the support depends on the parameter, so that a large step rules out some of the data."""
-        if self.factor.variable.support is not None:
-            return False
-        value, step = self.values[variable.name], 4 * self._shaped(variable, self.deviation)
-        moved = [value - step, value + step] if _is_real(variable) else [value / 4, value * 4]
-        return -np.inf in self._gains(variable, self.score({}), moved)
