@@ -91,7 +91,7 @@ def test_a_smoother_is_dense_algebra_on_both_sides_of_written_out_products(size)
 def stacks_of(model, X, groups=None):
     """For each group's fit."""
     with engine_settings():
-        *_, corpora = _prepare(model._declaration, X, groups, Options(), Team())
+        corpora = _prepare(model._declaration, X, groups, Options(), Team()).by_group
         return [part for corpus in corpora for part in corpus.parts()]
 
 

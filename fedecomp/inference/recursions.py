@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fedecomp.tensors import Array, materialised
+from fedecomp.tensors import Array, materialised, unfused
 from fedecomp.tensors.loops import fused_scan, sum_of_rows
 
 
@@ -85,8 +85,9 @@ def scaled(emission: Array, transition: Array, valid: Array | None) -> ForwardBa
         ones = jnp.ones_like(emission[:, 0])
         _, (alpha, total) = _forward(transition, emission, ones)
         _, beta = _backward(transition, emission, total, valid, ones)
-    # Sums, because XLA's min and max may lose a NaN, and with it the value that caused it.
-    in_range = (_sum_states(beta) * (1 / limits.greatest_beta) + (1 / total) * limits.least_total).sum() < 1
+    # A sum, because XLA's min and max may lose a NaN, and with it the value that caused it.
+    excess = _sum_states(beta) * (1 / limits.greatest_beta) + (1 / total) * limits.least_total
+    in_range = unfused(excess).sum() < 1
     return ForwardBackward(alpha, beta, total, in_range)
 
 

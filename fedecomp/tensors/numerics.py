@@ -50,7 +50,9 @@ def _is_slow_in_xla(x: Array) -> bool:
 
 def log_above(x: Array, least: float) -> jax.Array:
     """log x where x is above `least`, and LOG_ZERO elsewhere, also at NaN. It is a little faster than `safe_log`."""
-    return jnp.where(x > least, _vector_log(x) if _is_slow_in_xla(x) else lax.log(x), LOG_ZERO)
+    if _is_slow_in_xla(x):
+        return stored(jnp.where(x > least, _vector_log(x), LOG_ZERO))
+    return jnp.where(x > least, lax.log(x), LOG_ZERO)
 
 
 @jax.custom_jvp
@@ -166,7 +168,10 @@ def stored(x: Array) -> Array:
 
     It passes through a call that XLA may not inline. That costs a little time, so it suits large arrays.
     """
-    return set_xla_metadata(_unchanged(x), inlineable="false") if jax.default_backend() == "cpu" else x
+    if jax.default_backend() != "cpu":
+        return x
+    # The extra axis keeps the loop from writing over an operand, which would stop it from being vectorised.
+    return lax.squeeze(set_xla_metadata(_unchanged(lax.expand_dims(x, [0])), inlineable="false"), [0])
 
 
 def unfused(x: Array) -> jax.Array:
