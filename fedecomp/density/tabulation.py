@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import jax
@@ -228,7 +228,7 @@ class Tabulation:
         samples = dict(batch.shape)[SAMPLE]
 
         def rows(tensors: Mapping[str, Tensor], absent: int, dtype: type) -> PackedInputs:
-            array = np.full((len(self.inputs) + 1, samples), absent, dtype)
+            array: np.ndarray = np.full((len(self.inputs) + 1, samples), absent, dtype)
             row_of = {name: row for name, row in self.inputs.items() if name in tensors}
             for name, row in row_of.items():
                 array[row] = tensors[name].data
@@ -270,7 +270,7 @@ class Tabulation:
             for i, (name, state) in enumerate(zip(states, np.indices(shape), strict=True)):
                 factors[i, start : start + state.size] = self.singles.starts[name,] + state.ravel()
         filled = jnp.concatenate([singles, jnp.ones((1, singles.shape[1]))])
-        return PackedMarginals.of(math.prod(take_rows(filled, rows) for rows in factors), layout, dtype)
+        return PackedMarginals.of(reduce(lax.mul, (take_rows(filled, rows) for rows in factors)), layout, dtype)
 
     def statistics(self, scope: Scope) -> list[Tensor]:
         """Each pack's: the weighted sum over the samples of each cell's probability."""

@@ -85,7 +85,7 @@ def choose_in_support(
 
     def on_host(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         by_sample, counted = np.asarray(rows).T, np.ones((samples, 1), bool)
-        tables = [_Table(by_sample[:, None, own], counted, np.array(firsts)[:, None]) for own, firsts in scopes]
+        tables = [_Table(by_sample[:, None, own], counted, [*np.vstack(firsts)]) for own, firsts in scopes]
         return _search(count, tables, wanted).T
 
     def search() -> Array:

@@ -57,8 +57,9 @@ def _table_rows(tabulation: Tabulation, scope: Scope, scaled: bool) -> _Rows:
     for density, table in zip(tabulation.others, tabulation.tables[len(tabulation.packed_tables) :], strict=True):
         log = add(potential.as_log() for potential in potentials(scope, density, table.hidden, (), True))
         own = log.expand(scope.shape(table.hidden, ())).data.reshape(table.rows.size, -1).astype(np.float64)
-        top = own.max(0)
-        rows.append(floored_exp(own - top) if scaled and len(table.parts) == 1 else own - top)
+        top = jnp.max(own, 0)
+        shifted = jnp.subtract(own, top)
+        rows.append(floored_exp(shifted) if scaled and len(table.parts) == 1 else shifted)
         shift += top
     return _Rows(jnp.concatenate(rows), shift)
 

@@ -214,13 +214,13 @@ class Tiles(NamedTuple):
             rows = lax.dynamic_slice_in_dim(indices, start, arity * self.width, allow_negative_indices=False)
             return kind([take_rows(buffer, part) for part in lax.split(rows, [self.width] * arity)])
 
-        def turn(buffer: Array, entry: Array) -> tuple[Array, None]:
+        def turn(buffer: jax.Array, entry: jax.Array) -> tuple[jax.Array, None]:
             kind, start, first_row = entry
             rows = lax.switch(kind, [functools.partial(tile, kind) for kind in self.kinds], buffer, start)
             return lax.dynamic_update_slice_in_dim(buffer, rows, first_row, 0, allow_negative_indices=False), None
 
         if self.kinds:
-            buffer, _ = lax.scan(turn, buffer, self.turns)
+            buffer, _ = lax.scan(turn, buffer, jnp.asarray(self.turns))
         return [take_rows(buffer, rows) for rows in self.outputs], buffer
 
 

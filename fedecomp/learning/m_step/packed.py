@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,21 +50,21 @@ class Joining:
         rows = sum(pack.members[name].variable.size for name in names) // math.prod(pack.draw_shape)
         return replace(variable, shape=(rows, *pack.draw_shape))
 
-    def join_arrays(self, by_name: Mapping[str, Array]) -> dict[str, Array]:
-        """The entries may also be tuples of arrays. Those that are joined already stay."""
+    def join_arrays(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries are arrays, or tuples of them. Those that are joined already stay."""
         joined = dict(by_name)
         for leader, (pack, names) in self.groups.items():
             if names[-1] in joined:
                 joined[leader] = jax.tree.map(pack.stacked, *(joined.pop(name) for name in names))
         return joined
 
-    def split_arrays(self, joined: Mapping[str, Array]) -> dict[str, Array]:
+    def split_arrays(self, joined: Mapping[str, Any]) -> dict[str, Any]:
         by_name = dict(joined)
         for leader, (pack, names) in self.groups.items():
             if leader in joined and names[-1] not in joined:
                 arrays, structure = jax.tree.flatten(joined[leader])
                 by_member = zip(*(pack.unstacked(array, names) for array in arrays), strict=True)
-                by_name.update(zip(names, map(structure.unflatten, by_member), strict=True))
+                by_name.update(zip(names, (jax.tree.unflatten(structure, own) for own in by_member), strict=True))
         # In the order of a dict that has passed through compiled code.
         return dict(sorted(by_name.items()))
 
