@@ -20,22 +20,24 @@ from fedecomp.execution.threads import Tasks
 from fedecomp.learning.descent import Descent
 from fedecomp.learning.em import Trainer
 from fedecomp.learning.initialise.moves import movable, moves
-from fedecomp.learning.initialise.starts import ELEMENTS, GENTLE, Start, Starter
+from fedecomp.learning.initialise.starts import GENTLE, Start, Starter
 from fedecomp.learning.validity import check_arguments
 
-# The budget is this many passes over the data, but no less and no more than these cells; and then a few passes more.
+# The budget is this many passes over the data, but no less and no more than these cells; and then one pass more.
 _PASSES = 2000
 _CELLS = (2**27, 2**28)
-_FURTHER_PASSES = 3
 # With a `max_iter` under this, the budget shrinks in proportion.
 _FULL_STEPS = 50
 # A subsample is so small that the budget pays for this many passes over it.
-_PASSES_ON_SUBSAMPLE = 200
+_PASSES_ON_SUBSAMPLE = 300
+_FEWEST_ELEMENTS = 10_000
 # What making a start costs: these cells, and these passes.
 _START_CELLS = 2**19
-_START_PASSES = 6
+_START_PASSES = 12
 
+# The trials in a wave. If the budget pays for only a few such waves, they and the patience are halved.
 _WAVE = 4
+_FEW_WAVES = 4
 # A trial is judged after each of these numbers of steps, or once it has less than this many nats left.
 _HEATS = (10, 20, 40, 80, 160)
 _TOLERANCE = 0.02
@@ -46,7 +48,7 @@ _OPTIMISM = 3
 _HORIZON = 40
 # The trials in a row that may fail, if this many starts have found the leader's optimum: one, two, and more.
 _PATIENCE = (40, 28, 16)
-# And if they are three or more, and also most of the starts.
+# And if they are most of a wave, and also half of all starts.
 _SURE_PATIENCE = 8
 
 Maker = Callable[[], Start]
@@ -55,7 +57,7 @@ Maker = Callable[[], Start]
 def search(trainer: Trainer, given: Mapping[str, np.ndarray], seed: int) -> Descent:
     """The descent that a fit goes on with. `given` holds the user's starts."""
     corpus, budget = trainer.corpus, _budget(trainer)
-    elements = max(corpus.count * corpus.length * budget / (_PASSES_ON_SUBSAMPLE * trainer.pass_cost), ELEMENTS)
+    elements = max(corpus.count * corpus.length * budget / (_PASSES_ON_SUBSAMPLE * trainer.pass_cost), _FEWEST_ELEMENTS)
     rng = np.random.default_rng([seed, 0])
     starter = Starter(trainer.maximiser, corpus, trainer.scaling, given, trainer.smoothing, elements, rng)
     start = starter.start(0, rng)
@@ -77,7 +79,7 @@ def search(trainer: Trainer, given: Mapping[str, np.ndarray], seed: int) -> Desc
 def _budget(trainer: Trainer) -> float:
     """The fits of one call share it. The more they are, the less each matters, so they also get less in all."""
     cost, steps = trainer.pass_cost, trainer.options.max_iter or _FULL_STEPS
-    cells = float(np.clip(_PASSES * cost, *_CELLS)) / trainer.groups**2 + _FURTHER_PASSES * cost
+    cells = float(np.clip(_PASSES * cost, *_CELLS)) / trainer.groups**2 + cost
     return cells * min(steps / _FULL_STEPS, 1)
 
 
@@ -125,6 +127,7 @@ class _Race:
         self._error: NumericalError | None = None
         self._of_starts: list[float] = []
         self.trials = self._failures = 0
+        self._haste = 2 if self.room < _FEW_WAVES * _WAVE else 1
 
     @property
     def has_leader(self) -> bool:
@@ -155,15 +158,15 @@ class _Race:
     @property
     def is_over(self) -> bool:
         finders = self._finders
-        is_sure = finders >= len(_PATIENCE) and 2 * finders > len(self._of_starts)
+        is_sure = finders > _WAVE // self._haste // 2 and 2 * finders >= len(self._of_starts)
         patience = _PATIENCE[min(finders, len(_PATIENCE)) - 1] if finders else _PATIENCE[0]
         if is_sure or not self.has_leader:
             patience = _SURE_PATIENCE
-        return self.room < 1 or self._failures >= patience
+        return self.room < 1 or self._failures >= patience // self._haste
 
     def wave(self, makers: Iterator[Maker], are_starts: bool) -> bool:
         """Run the next few trials. Whether one of them has found a better optimum."""
-        chosen = list(itertools.islice(makers, min(_WAVE, self.room)))
+        chosen = list(itertools.islice(makers, min(_WAVE // self._haste, self.room)))
         before = self.leader.objective if self.has_leader else np.inf
         self._left -= len(chosen) * self._start_cost
         trials = self._side_by_side([functools.partial(self._first_heat, make) for make in chosen])

@@ -312,7 +312,7 @@ def kinds_for(seen: Observations, shared_noise: bool, moves_forward: bool) -> li
     elif seen.regressors.size:
         kinds = [medium, residual_clusters, first, blind, patches, short, long, joint_clusters, shells, tilts]
     else:
-        kinds = [first, medium, robust_clusters, successors, patches, smoothed_clusters, *other_scalings, shells, long]
+        kinds = [first, robust_clusters, medium, successors, patches, smoothed_clusters, *other_scalings, shells, long]
         kinds += [blind]
     if moves_forward:
         kinds[1:1] = [segments, timed_clusters]

@@ -30,6 +30,9 @@ _DEAD = 0.5
 _FEWEST_ROWS = 4
 # The rows of a state that is this much smaller than the one it joins are left for EM to deal out.
 _MUCH_SMALLER = 0.2
+# For each row, what `separation` would give for the halves of one Normal, and a gain that is clearly more.
+_OF_HALVES = -np.log(2) - np.log(1 - 2 / np.pi) / 2
+_CLEAR_GAIN = 0.08
 
 
 def movable(seeder: Seeder) -> list[Site]:
@@ -65,7 +68,7 @@ def _moves_at(seeder: Seeder, site: Site, marginals: Guesses, rng: Generator) ->
 def separation(rows: np.ndarray, is_second: np.ndarray) -> float:
     """Roughly the nats gained by giving two groups of rows a Normal each, along the line between their means.
 
-    That is n (log σ - Σ p log σᵢ + Σ p log p), with the groups' shares p. It is negative for halves of one Normal.
+    That is n (log σ - Σ p log σᵢ + Σ p log p), with the groups' shares p, less what halves of one Normal would give.
     """
     share = is_second.mean()
     if not 0 < share < 1:
@@ -76,7 +79,7 @@ def separation(rows: np.ndarray, is_second: np.ndarray) -> float:
     within = np.array([along[~is_second].var(), along[is_second].var()]) / variance
     # A few rows say little about their own spread.
     within = within + (shares @ within + 1e-3) / (shares * len(rows))
-    return float(len(rows) * shares @ (np.log(shares) - np.log(within) / 2))
+    return float(len(rows) * (shares @ (np.log(shares) - np.log(within) / 2) - _OF_HALVES))
 
 
 class _States:
@@ -184,7 +187,7 @@ class _States:
         for state in sorted(gains, key=lambda state: -gains[state]):
             pairs = [pair for pair in costs if not {state, *touched} & set(pair[pair in dead :])]
             pair = min(pairs, key=costs.__getitem__, default=None)
-            if state in touched or pair is None or gains[state] <= max(costs[pair], 0):
+            if state in touched or pair is None or gains[state] <= max(costs[pair], _CLEAR_GAIN * self.sizes[state]):
                 continue
             guess = self._split(self._merged(guess, pair), state, pair[1], *halves[state])
             touched |= {state, *pair[pair in dead :]}

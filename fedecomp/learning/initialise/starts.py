@@ -31,7 +31,7 @@ from fedecomp.learning.maximiser import Maximiser
 from fedecomp.tensors import Array
 
 # The elements that a start reads if it is not raced.
-ELEMENTS = 20_000
+_ELEMENTS = 20_000
 # The share of the usual noise that a start gets whose guesses come from a fit, or from the user.
 GENTLE = 0.03
 
@@ -58,7 +58,7 @@ def find_start(
     `given` holds the starts that the user chose, for parameters and for latents. Of several processes, all take the
     first one's start.
     """
-    starter = Starter(maximiser, corpus, scaling, given, smoothing, ELEMENTS, rng)
+    starter = Starter(maximiser, corpus, scaling, given, smoothing, _ELEMENTS, rng)
     return starter.for_whole(starter.start(number, rng))
 
 
