@@ -127,7 +127,7 @@ class Dense:
         """BFGS: (I - sy'/s'y) B (I - ys'/s'y) + ss'/s'y."""
         expected, curvature = self.times(inverse, change), step @ change
         half = ((1 + expected @ change / curvature) / 2 * step - expected) / curvature
-        return {"matrix": inverse["matrix"] + jnp.outer(half, step) + jnp.outer(step, half)}
+        return {"matrix": inverse["matrix"] + half[:, None] * step + step[:, None] * half}
 
 
 class Limited:

@@ -6,7 +6,7 @@ Accepted or not, its gradient corrects B, so no line search is needed.
 
 B is handed from one search to the next, since EM changes the loss only a little between them. Such a *warm* search
 evaluates the origin and one trial, and goes on only while much is left to gain. A *cold* one has no B. It measures one
-by a survey, and runs until it has converged. A survey is also taken in these cases:
+by a survey, and runs until little is left. A survey is also taken in these cases:
 
 - Each trial uses up to one unit of *patience*, by how badly B foretold its gradient, and none is left. Patience starts
   at the cost of a survey and doubles with each, so surveys soon cost little also if the curvature never settles.
@@ -42,6 +42,8 @@ _MOST_FLATTENING = 10.0
 _MOST_STIFFENING = 30.0
 _WARM_TRIALS = 12
 _COLD_TRIALS = 60
+# The share of the loss that is little beside it.
+_LITTLE = 1e-4
 # Up to this many coordinates, the first survey measures the whole Hessian. For more, only its diagonal.
 _FEW = 32
 # EM has nearly stopped if a warm search begins with a promise of fewer nats than these.
@@ -56,15 +58,18 @@ class Tolerance(NamedTuple):
     Attributes:
         of_loss: Any search has converged when that is this share of the loss.
         of_gain: A warm search ends also when that is this multiple of what it has gained.
+        nats: A cold search ends also below these, if they are little beside the loss. Past that it would mostly push
+            the logits of what its Q never saw toward minus infinity, from where EM is slow to bring them back.
     """
 
     of_loss: float
     of_gain: float
+    nats: float
 
 
 # For evaluations that pass over the data, and for those that read only statistics.
-COARSE = Tolerance(1e-8, 3.0)
-FINE = Tolerance(1e-13, 1e-3)
+COARSE = Tolerance(1e-8, 3.0, 0.3)
+FINE = Tolerance(1e-13, 1e-3, 0.0)
 
 
 class Point(NamedTuple):
@@ -192,12 +197,14 @@ class QuasiNewton:
         best = search.best
         newton = -self.form.times(search.inverse, best.gradient)
         slope = -best.gradient @ newton
+        newton = _without_idle_leaps(newton, best.gradient, slope)
         length = jnp.minimum(1, search.radius / jnp.abs(newton).max())
 
         # B promises the gain slope / 2. A warm search takes its first trial however small that is.
         size = magnitude(best.loss)
         has_converged = slope / 2 <= self.tolerance.of_loss * size
-        has_enough = ~search.is_cold & (slope / 2 <= self.tolerance.of_gain * search.gained)
+        little = jnp.minimum(self.tolerance.nats, _LITTLE * size)
+        has_enough = slope / 2 <= jnp.where(search.is_cold, little, self.tolerance.of_gain * search.gained)
         is_measurable = length * slope > self.least_gain * size
         wants_trial = is_measurable & ((search.trials == 1) | ~(has_converged | has_enough))
 
@@ -239,6 +246,15 @@ class QuasiNewton:
 
 def _after_origin(search: Search, point: Point, _: jax.Array) -> Search:
     return search._replace(best=point, trials=search.trials + 1, is_cold=search.schedule.surveys == 0)
+
+
+def _without_idle_leaps(step: Array, gradient: Array, slope: Array) -> jax.Array:
+    """Long moves that make next to none of the `slope` are cut to a length of 1.
+
+    On a flat tail, as of a very low logit, B is huge. Such a coordinate would use up the radius, and hold up the rest.
+    """
+    is_idle = jnp.abs(gradient * step) < 0.1 * slope / len(step)
+    return jnp.where(is_idle & (jnp.abs(step) > _FIRST_RADIUS), jnp.sign(step), step)
 
 
 def _tempered(change: jax.Array, foretold: Array, step: Array, length: Array, is_better: jax.Array) -> jax.Array:
