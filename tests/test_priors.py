@@ -13,7 +13,7 @@ import fedecomp as fd
 from fedecomp import models
 
 COUNT = 400
-GRID_FLOOR = 1 / (2 * np.pi)
+GRID_FLOOR = 1 / 12
 
 
 def log_likelihood(fitted, X):

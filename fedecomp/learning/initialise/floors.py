@@ -6,7 +6,6 @@ that it holds nothing else, except on a grid, where a smaller variance would onl
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
@@ -32,9 +31,7 @@ _UNEXPLAINED = 1e-12
 # A latent's variance needs a floor only to stay a number.
 _OF_A_LATENT = 1e-16
 
-# Floors, as shares of a grid's squared step. Below the first, a value's density times the step would exceed 1.
-_CERTAINTY = 1 / (2 * math.pi)
-# Around a mean that moves freely, it is the variance of the rounding itself.
+# The variance of rounding to a grid, as a share of its squared step.
 _ROUNDING = 1 / 12
 # On a clipped grid, the least deviation is a whole step if the range has this many, and in proportion if fewer.
 _CLIPPED_STEPS = 16
@@ -95,14 +92,14 @@ def _least_variance(graph: Graph, factor: Factor, profile: Profile | None, varia
     if profile is None:
         return _OF_A_LATENT * variance
     if _moving_inputs(graph, factor.arguments.get("loc")):
-        share, of_step = jnp.where(profile.is_constant, _AROUND_A_CONSTANT, _UNEXPLAINED), _ROUNDING
+        share = jnp.where(profile.is_constant, _AROUND_A_CONSTANT, _UNEXPLAINED)
     else:
-        share, of_step = jnp.where(profile.is_crowded, _IN_A_CROWD, _AROUND_A_CONSTANT), _CERTAINTY
+        share = jnp.where(profile.is_crowded, _IN_A_CROWD, _AROUND_A_CONSTANT)
     least = jnp.maximum(share * profile.local_variance, (_FLOAT_SPACING * profile.mean) ** 2)
     # A pile at the end of a range stands for values beyond it, so a component on it must admit its neighbours.
     whole_step = jnp.minimum(profile.step, (profile.high - profile.low) / _CLIPPED_STEPS)
     of_pile = jnp.where(profile.is_clipped, jnp.minimum(whole_step**2, profile.variance), 0)
-    return jnp.maximum(least, jnp.maximum(of_step * profile.step**2, of_pile))
+    return jnp.maximum(least, jnp.maximum(_ROUNDING * profile.step**2, of_pile))
 
 
 def _prior_variance(graph: Graph, factor: Factor, profile: Profile | None, variance: Array) -> Array:
