@@ -8,7 +8,7 @@ leader's update is that of each. Joining and splitting are done on the host; com
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -76,7 +76,7 @@ class Joining:
         for name, posterior in updated.posteriors.items():
             log_q[self.leader_of.get(name, name)] += np.asarray(posterior.expected_log_q)
         posteriors = {name: Uncertainty(log_q[name], arrays[name]) for name in arrays}
-        return Updated(Parameters(*map(self.join_arrays, updated.params)), posteriors, updated.memory)
+        return Updated(_by_field(self.join_arrays, updated.params), posteriors, updated.memory)
 
     def split(self, updated: Updated) -> Updated:
         """Only the sum of E[log q] over the parameters is ever read, so the leader keeps all of its group's."""
@@ -85,7 +85,12 @@ class Joining:
         arrays = self.split_arrays({name: posterior.arrays for name, posterior in updated.posteriors.items()})
         log_q = {name: posterior.expected_log_q for name, posterior in updated.posteriors.items()}
         posteriors = {name: Uncertainty(log_q.get(name, np.zeros(())), arrays[name]) for name in arrays}
-        return Updated(Parameters(*map(self.split_arrays, updated.params)), posteriors, updated.memory)
+        return Updated(_by_field(self.split_arrays, updated.params), posteriors, updated.memory)
+
+
+def _by_field(function: Callable[[Any], Any], params: Parameters) -> Parameters:
+    """Each field is a mapping by name."""
+    return Parameters(*map(function, params))
 
 
 def declared_log_priors(scope: Scope, packs: Sequence[Pack], names: Collection[str]) -> dict[str, Array | float]:
