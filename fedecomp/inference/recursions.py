@@ -129,7 +129,8 @@ def _forward(transition: Array, emission: Array, predicted: Array) -> tuple[Arra
         total = _sum_states(joint)
         return _times(transition_at(onward, t), joint) * (1 / total), (joint, total)
 
-    predicted, (joint, total) = fused_scan(step, predicted, lax.iota(np.int32, steps))
+    predicted, found = fused_scan(step, predicted, lax.iota(np.int32, steps))
+    joint, total = found
     return predicted, _Filtered(joint.swapaxes(0, 1) * (1 / total), total)
 
 

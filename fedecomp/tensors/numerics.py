@@ -163,13 +163,13 @@ materialised.defjvps(lambda tangent, *_: tangent)
 _unchanged = jax.jit(lax.optimization_barrier)
 
 
-def stored(x: Array) -> Array:
+def stored(x: Array) -> jax.Array:
     """x, written to memory by a loop of its own shape. Unlike `materialised`, it is not fused into any that reads it.
 
     It passes through a call that XLA may not inline. That costs a little time, so it suits large arrays.
     """
     if jax.default_backend() != "cpu":
-        return x
+        return jnp.asarray(x)
     # The extra axis keeps the loop from writing over an operand, which would stop it from being vectorised.
     return lax.squeeze(set_xla_metadata(_unchanged(lax.expand_dims(x, [0])), inlineable="false"), [0])
 
