@@ -21,6 +21,7 @@ from fedecomp.learning.descent import Descent
 from fedecomp.learning.em import Trainer
 from fedecomp.learning.initialise.moves import movable, moves
 from fedecomp.learning.initialise.starts import GENTLE, Start, Starter
+from fedecomp.learning.states import least_divergence
 from fedecomp.learning.validity import check_arguments
 
 # The budget is this many passes over the data, but no less and no more than these cells; and then one pass more.
@@ -43,6 +44,8 @@ _HEATS = (10, 20, 40, 80, 160)
 _TOLERANCE = 0.02
 # Objectives that differ by fewer nats than these belong to one optimum.
 _SAME = 0.2
+# States with this divergence, in nats, do not share a cluster. Normals have it two deviations apart.
+_APART = 2
 # A trial may yet gain this multiple of its own estimate, but no more than these steps would at its present rate.
 _OPTIMISM = 3
 _HORIZON = 40
@@ -89,7 +92,7 @@ def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
     numbered = (functools.partial(starter.start, n, np.random.default_rng([seed, n])) for n in itertools.count(1))
     starts = itertools.chain([lambda: first], numbered)
     race.wave(starts, are_starts=True)
-    if race.is_unanimous:
+    if race.is_unanimous and _has_no_spare_state(starter, race.leader):
         return
 
     moved, proposals = None, iter(())
@@ -101,6 +104,15 @@ def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
                 continue
         if not race.is_over:
             race.wave(starts, are_starts=True)
+
+
+def _has_no_spare_state(starter: Starter, leader: Descent) -> bool:
+    """All starts may agree to miss a rare state. Then two of theirs share a cluster, and a move can tell."""
+    assert starter.seeder is not None
+    run = leader.run
+    tables = starter.near(run.params, 0, np.random.default_rng(0)).tables
+    latents = [site.latent for site in movable(starter.seeder)]
+    return all(least_divergence(starter.network, tables, run.statistics, latent) > _APART for latent in latents)
 
 
 def _moves(starter: Starter, leader: Descent, seed: Sequence[int]) -> Iterator[Maker]:

@@ -38,7 +38,7 @@ def _by_state(tensor: Tensor, dim: str, dims: Sequence[str]) -> np.ndarray:
     return array.reshape(len(array), -1)
 
 
-def state_counts(network: Network, statistics: Mapping[Term, Tensor], latent: Variable) -> np.ndarray | None:
+def _counts(network: Network, statistics: Mapping[Term, Tensor], latent: Variable) -> np.ndarray | None:
     """Each state's expected number of elements, from the statistics of the latent's own factors or else a child's."""
     found: dict[Factor, np.ndarray] = {}
     for term, statistic in statistics.items():
@@ -58,7 +58,7 @@ def dead_states(network: Network, statistics: Sequence[Tensor]) -> dict[str, lis
         return {}
     by_term, found = network.unpacked(network.counted, network.as_counted(statistics)), {}
     for latent in _latents(network):
-        counts = state_counts(network, by_term, latent)
+        counts = _counts(network, by_term, latent)
         if counts is not None:
             found[latent.name] = np.flatnonzero(counts < min(_DEAD_COUNT, _DEAD_SHARE * counts.mean())).tolist()
     return {name: states for name, states in found.items() if states}
@@ -72,7 +72,12 @@ def duplicate_states(
     statistic_of = network.unpacked(network.counted, network.as_counted(statistics))
     dead, found = dead_states(network, statistics), {}
     for latent in _latents(network):
-        is_alike = _are_alike(network, params, table_of, statistic_of, latent)
+        if all(factor.variable is latent for factor in network.graph.children(latent.name)):
+            continue
+        divergences, left_out = _divergences(network, table_of, statistic_of, latent)
+        is_alike = divergences < _DIVERGENCE
+        for factor in left_out:
+            is_alike &= _have_like_parameters(network, params, factor, latent)
         groups = {state: {state} for state in range(latent.states) if state not in dead.get(latent.name, [])}
         for i, j in itertools.combinations(groups, 2):
             if is_alike[i, j]:
@@ -82,32 +87,40 @@ def duplicate_states(
     return {name: groups for name, groups in found.items() if groups}
 
 
-def _are_alike(
-    network: Network,
-    params: Parameters,
-    table_of: Mapping[Term, Tensor],
-    statistic_of: Mapping[Term, Tensor],
-    latent: Variable,
-) -> np.ndarray:
-    """(states, states). State i's elements lose N(i) · (T(i) - T(j)) under the parameters of state j."""
-    states, counts = latent.states, state_counts(network, statistic_of, latent)
-    children = [factor for factor in network.graph.children(latent.name) if factor.variable is not latent]
-    loss, is_alike = np.zeros((states, states)), np.full((states, states), bool(children))
-    for factor in children:
-        density = network.densities[factor]
-        terms = [
-            (term, dim) for term in density.learning for dim in with_references(latent.name) if term in statistic_of
-        ]
-        terms = [(term, dim) for term, dim in terms if dim in statistic_of[term].dims]
-        if counts is None or not terms:
-            is_alike &= _have_like_parameters(network, params, factor, latent)
+def least_divergence(network: Network, tables: Tables, statistics: Sequence[Tensor], latent: Variable) -> float:
+    """The `_divergences` of the latent's two nearest states. It is 0 if one is dead, or if no statistic tells."""
+    if latent.name in dead_states(network, statistics):
+        return 0.0
+    table_of, statistic_of = network.unpacked(network.terms, tables.logs), network.unpacked(network.counted, statistics)
+    found, _ = _divergences(network, table_of, statistic_of, latent)
+    return float(found[np.triu_indices(latent.states, 1)].min())
+
+
+def _divergences(
+    network: Network, table_of: Mapping[Term, Tensor], statistic_of: Mapping[Term, Tensor], latent: Variable
+) -> tuple[np.ndarray, list[Factor]]:
+    """(states, states), in nats for each element; and the children that have no statistics, and are left out.
+
+    State i's elements lose N(i) · (T(i) - T(j)) under the parameters of state j. This is the mean of both ways.
+    """
+    counts = _counts(network, statistic_of, latent)
+    loss, left_out = np.zeros((latent.states,) * 2), []
+    for factor in network.graph.children(latent.name):
+        if factor.variable is latent:
             continue
-        for term, dim in terms:
+        terms = [term for term in network.densities[factor].learning if term in statistic_of]
+        along = [
+            (term, dim) for term in terms for dim in with_references(latent.name) if dim in statistic_of[term].dims
+        ]
+        if counts is None or not along:
+            left_out.append(factor)
+            continue
+        for term, dim in along:
             dims = statistic_of[term].dims
             table = _by_state(table_of[term], dim, dims).clip(LOG_ZERO * 1e-20)
             expected = _by_state(statistic_of[term], dim, dims) @ table.T
-            loss += (np.diag(expected)[:, None] - expected) / np.maximum(counts, 1e-300)[:, None]
-    return is_alike & (np.abs(loss + loss.T) < 2 * _DIVERGENCE)
+            loss += (np.diag(expected)[:, None] - expected) / np.maximum(counts, 1e-100)[:, None]
+    return np.abs(loss + loss.T) / 2, left_out
 
 
 def _have_like_parameters(network: Network, params: Parameters, factor: Factor, latent: Variable) -> np.ndarray:
