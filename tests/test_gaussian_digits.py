@@ -246,8 +246,8 @@ def test_em_learns_a_small_noise_on_a_steep_trend():
     time = np.arange(700.0)[:, None]
     noise = rng.normal(0, 0.01, time.shape)
     start = trend(1e-12, 1e-12, 1.0, 1e9)
-    options = {"init": start, "fixed": [name for name in start if name != "scale"], "smoothing": 0, "tol": 1e-10}
-    fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], **options)
+    options = {"init": start, "fixed": [name for name in start if name != "scale"], "smoothing": 0, "tol": 0}
+    fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], max_iter=8, **options)
     squares = np.linalg.lstsq(time ** [0, 1], noise)[1]
     assert_allclose(fitted.params["scale"], np.sqrt(squares / (len(time) - 2)), 1e-6)
 

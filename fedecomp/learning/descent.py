@@ -239,7 +239,7 @@ class Descent:
         before = expectation.carried()
         is_tentative = bool(is_leap) and int(state.record.doubts) < MOST_DOUBTS
         if trial.finite.all():
-            totals = expectation.run(trial.params, trial.tables, np.asarray(proposal.momentum), is_tentative)
+            totals = expectation.run(proposal.learned.params, trial.tables, np.asarray(proposal.momentum), is_tentative)
         else:
             totals = zero_totals(self.network, trial.tables)
         self._form = self._form._replace(residual=expectation.residual)

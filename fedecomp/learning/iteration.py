@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedecomp.density.state import Parameters
 from fedecomp.execution.executor import Totals
 from fedecomp.learning.acceleration import Acceleration, Point, Proposal, Work
 from fedecomp.learning.m_step.step import Maximised
-from fedecomp.learning.m_step.update import Updated
 from fedecomp.learning.stopping import NOISE, Limits, Outcome, Record, judge
 from fedecomp.tensors import Array, Tensor
 
@@ -68,14 +66,9 @@ def after_pass(work: Work, acceleration: Acceleration, state: State, found: Pass
         return best, proposal._replace(repeats=proposal.repeats - 1 * (record.outcome == Outcome.REPEATED))
 
     new_best, new_proposal = work.choose(record.outcome.clip(max=2), [accepted, rejected, unchanged])
+    # Taking the constants from before spares a compiled loop from copying them through its branches.
     return State(
-        new_best._replace(learned=_with_constants(new_best.learned, best.learned.params)),
-        new_proposal._replace(learned=_with_constants(new_proposal.learned, proposal.learned.params)),
+        new_best._replace(learned=new_best.learned.with_constants(best.learned.params)),
+        new_proposal._replace(learned=new_proposal.learned.with_constants(proposal.learned.params)),
         record,
     )
-
-
-def _with_constants(learned: Updated, old: Parameters) -> Updated:
-    """Taking what no step changes from `old` spares a compiled loop from copying it through its branches."""
-    new = learned.params
-    return learned._replace(params=old._replace(values=new.values, moments=new.moments, deviations=new.deviations))

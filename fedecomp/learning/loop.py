@@ -108,7 +108,7 @@ def _run(
         proposal = looped.state.proposal
         trial = m_step.finish(proposal.learned, smoothing)
         passed = inline_pass(
-            network, stacks, looped.trails, trial.params, trial.tables, proposal.momentum, sweeps, mode
+            network, stacks, looped.trails, proposal.learned.params, trial.tables, proposal.momentum, sweeps, mode
         )
         cancelled = jnp.isnan(passed.totals.energy) & is_expanded
         found = Pass.of(looped.state, trial, passed.totals, cancelled | passed.out_of_range)

@@ -52,7 +52,7 @@ class Maximiser:
         self.acceleration = acceleration_for(m_step)
         self._start_at = jit(m_step.start_at)
         self._finish = jit(m_step.finish)
-        self._whole = jit(m_step.update)
+        self._whole = jit(functools.partial(_changes, m_step))
         self._separable_updates = {
             update: jit(functools.partial(m_step.apply, update))
             for update in m_step.updates
@@ -78,9 +78,8 @@ class Maximiser:
         return joining.split(Updated(params, {})).params, tables
 
     def finish(self, updated: Updated, smoothing: Smoothing) -> Maximised:
-        """`MStep.finish`. The parameters may be joined or by name, and stay as they are."""
-        found = self._finish(self.m_step.joining.join(updated), smoothing)
-        return found._replace(params=updated.params, posteriors=updated.posteriors)
+        """`MStep.finish`. The parameters may be joined or by name."""
+        return self._finish(self.m_step.joining.join(updated), smoothing)
 
     def update(
         self,
@@ -92,7 +91,7 @@ class Maximiser:
     ) -> Updated:
         """One M-step. `expectation` holds the data, and Q as its last pass left it."""
         if self.m_step.is_separable:
-            return self._whole(params, statistics, smoothing, memory)
+            return self._whole(params, statistics, smoothing, memory).with_constants(params)
 
         def apply(update: Update, so_far: Parameters, memory: Memory) -> Updated:
             if update in self._separable_updates:
@@ -136,6 +135,13 @@ class Maximiser:
         if key not in self._pieces:
             self._pieces.setdefault(key, build(*arguments))
         return self._pieces[key]
+
+
+def _changes(
+    m_step: MStep, params: Parameters, statistics: Sequence[Tensor], smoothing: Smoothing, memory: Memory
+) -> Updated:
+    """The M-step's result without the constants, which compiled code would copy."""
+    return m_step.update(params, statistics, smoothing, memory).with_constants(Parameters({}, {}, {}, {}, {}))
 
 
 @cached

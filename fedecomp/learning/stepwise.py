@@ -46,8 +46,8 @@ def stepwise(trainer: Trainer, run: Run, decay: float) -> Run:
     statistics = jax.tree.map(lambda total: total.astype(network.dtype), blended)
     extent = (run.extent[0] + corpus.extent[0], run.extent[1] + corpus.extent[1])
     smoothing = Smoothing.of(trainer.options.smoothing, extent)
-    found = maximiser.finish(maximiser.step(run.params, statistics, smoothing, expectation), smoothing)
-    check_finite(maximiser, found, iteration)
+    found = maximiser.step(run.params, statistics, smoothing, expectation)
+    check_finite(maximiser, maximiser.finish(found, smoothing), iteration)
 
     history = (*run.history, float(totals.energy))
     run = Run(found.params, found.posteriors, history, "partial_fit", statistics)

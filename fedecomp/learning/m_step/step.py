@@ -25,7 +25,7 @@ from fedecomp.tensors import Array, Tensor
 
 
 class Maximised(NamedTuple):
-    """The result of an M-step.
+    """What follows from the parameters that an M-step gave.
 
     Attributes:
         tables: The new parameters' tables, for the next E-step.
@@ -33,9 +33,7 @@ class Maximised(NamedTuple):
         finite: For each of `MStep.variables`, whether its value is finite.
     """
 
-    params: Parameters
     tables: Tables
-    posteriors: dict[str, Uncertainty]
     energy: Array
     finite: Array
 
@@ -143,7 +141,7 @@ class MStep:
         expected_log_q = sum(posterior.expected_log_q for posterior in posteriors.values())
         energy = expected_log_q - log_prior(self.network, self.free, smoothing, params)
         finite = jnp.array([jnp.isfinite(params.values[variable.name]).all() for variable in self.variables], bool)
-        return Maximised(params, self.network.tables(params), posteriors, energy, finite)
+        return Maximised(self.network.tables(params), energy, finite)
 
     def start_at(
         self,

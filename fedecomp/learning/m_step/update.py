@@ -72,6 +72,13 @@ class Updated(NamedTuple):
     posteriors: dict[str, Uncertainty]
     memory: Memory = {}  # noqa: RUF012  It is never changed.
 
+    def with_constants(self, other: Parameters) -> Updated:
+        """With the locations, scales and floors of `other`. No update changes those."""
+        params = self.params
+        return self._replace(
+            params=other._replace(values=params.values, moments=params.moments, deviations=params.deviations)
+        )
+
 
 class Update(ABC):
     """One rule, for the parameters `names`."""
