@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,7 @@ def _of_latent(plan: Plan, latent: Variable, values: Any, data: Dataset | None) 
         return {name: rows.reshape(len(rows), -1)} if np.isfinite(rows.reshape(len(rows), -1)).all(1).any() else {}
     are_states = rows.shape[1:] == latent.shape
     probabilities = _from_states(latent, rows) if are_states else _from_probabilities(latent, rows)
-    by_copy = {copy.name: probabilities[:, *copy.copy] for copy in copies}
+    by_copy = {copy.name: np.moveaxis(probabilities, 0, -2)[copy.copy] for copy in copies}
     return {copy: known for copy, known in by_copy.items() if known.any()}
 
 
@@ -79,8 +79,8 @@ def _as_floats(name: str, values: Any) -> np.ndarray:
 def _by_element(graph: Graph, latent: Variable, values: Any, data: Dataset) -> np.ndarray:
     """(elements of all samples, own axes...), with one more axis if a discrete latent comes as probabilities."""
     name = latent.name
-    if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0 or len(values) != len(data):
-        count = len(values) if np.iterable(values) else 1
+    count = len(values) if isinstance(values, Sized) and np.iterable(values) else 1
+    if count != len(data) or not np.iterable(values):
         raise DataError(f"init gives the latent {name!r} for {count} samples, but X has {len(data)}.")
     if not latent.plates:
         rows = _as_floats(name, values)

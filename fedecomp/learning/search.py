@@ -90,16 +90,17 @@ def _run(race: _Race, starter: Starter, first: Start, seed: int) -> None:
     """Waves of new starts, in turn with waves of moves for as long as the leader has any."""
     assert starter.seeder is not None
     numbered = (functools.partial(starter.start, n, np.random.default_rng([seed, n])) for n in itertools.count(1))
-    starts = itertools.chain([lambda: first], numbered)
+    starts: Iterator[Maker] = itertools.chain([lambda: first], numbered)
     race.wave(starts, are_starts=True)
     if race.is_unanimous and _has_no_spare_state(starter, race.leader):
         return
 
-    moved, proposals = None, iter(())
+    moved_from = np.inf
+    proposals: Iterator[Maker] = iter(())
     while not race.is_over:
         if race.has_leader:
-            if moved is None or moved > race.leader.objective + _SAME:
-                moved, proposals = race.leader.objective, _moves(starter, race.leader, [seed, 0, race.trials])
+            if moved_from > race.leader.objective + _SAME:
+                moved_from, proposals = race.leader.objective, _moves(starter, race.leader, [seed, 0, race.trials])
             if race.wave(proposals, are_starts=False):
                 continue
         if not race.is_over:
@@ -224,6 +225,7 @@ class _Race:
         results = []
         tasks: Tasks[Descent] = Tasks()
         with tasks:
+            others: list[Callable[[], Descent]]
             others = [functools.partial(tasks.result, tasks.start(call)) for call in calls[1:]]
             for result in [*calls[:1], *others]:
                 try:

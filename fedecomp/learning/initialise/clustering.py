@@ -130,7 +130,7 @@ def lloyd(
         if np.count_nonzero(labels != before) < _SETTLED * len(rows):
             break
         members = one_hot(labels, len(centres))
-        centres = np.where(members.any(0)[:, None], means_by(members, rows), centres)
+        centres = np.where(members.sum(0)[:, None] > 0, means_by(members, rows), centres)
     return centres
 
 

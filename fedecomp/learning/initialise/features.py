@@ -92,7 +92,7 @@ class Features:
                 part.resize(part.shape[0], width)
             rows = vstack(parts, "csr")[elements.real]
             # The columns of a crossed plate mean something else in each sample.
-            ends = np.flatnonzero(np.diff(elements.samples)) + 1 if view.crossed else []
+            ends = (np.flatnonzero(np.diff(elements.samples)) + 1).tolist() if view.crossed else []
             values = np.zeros((len(elements), rank + 1))
             for begin, end in zip([0, *ends], [*ends, len(elements)], strict=True):
                 found = directions(rows[begin:end], rank, self.rng)

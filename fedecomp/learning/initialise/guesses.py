@@ -274,14 +274,14 @@ def around_labels(known: np.ndarray, seen: Observations, count: int, rng: Genera
     """k-means from the rows whose probabilities are `known`, which keep their states. The others' are all 0."""
     values, has_rows = by_width(seen, rng), known.any(0)
     centres = means_by(known, values)
-    centres[~has_rows] = spread_out(values, np.count_nonzero(~has_rows), rng, centres[has_rows])
+    centres[~has_rows] = spread_out(values, int(count - has_rows.sum()), rng, centres[has_rows])
     pinned = np.where(known.any(1), known.argmax(1), -1)
     return _labelled(seen, nearest(values, lloyd(values, centres, pinned=pinned)), count)
 
 
 def labels_alone(known: np.ndarray, seen: Observations, count: int, rng: Generator) -> Guess:
     """The rows that are not `known` have even odds, and together count as one row for each state."""
-    is_known = known.any(1)
+    is_known = known.sum(1) > 0
     return Guess(np.where(is_known[:, None], known, 1 / count), np.where(is_known, 1, min(count / len(known), 1)))
 
 

@@ -91,7 +91,7 @@ class _States:
         self.probabilities = marginals[site.name].probabilities
         self.sizes, self.labels = self.probabilities.sum(0), self.probabilities.argmax(1)
         self.rows = by_width(without_regressors(self.seen), rng)
-        self.alive = np.flatnonzero(self.sizes >= _DEAD)
+        self.alive: list[int] = np.flatnonzero(self.sizes >= _DEAD).tolist()
         self.costs = self._merge_costs()
 
     def _merge_costs(self) -> dict[Pair, float]:
@@ -99,8 +99,8 @@ class _States:
         centres = means_by(self.probabilities, self.rows)[self.alive]
         distances = ((centres[:, None] - centres) ** 2).sum(-1)
         costs = {}
-        for i, nearest in zip(self.alive, self.alive[np.argsort(distances, kind="stable")[:, :3]], strict=True):
-            for pair in (self._pair(i, j) for j in nearest if j != i):
+        for i, nearest in zip(self.alive, np.argsort(distances, kind="stable")[:, :3], strict=True):
+            for pair in (self._pair(i, self.alive[j]) for j in nearest if self.alive[j] != i):
                 if pair not in costs:
                     members = np.isin(self.labels, pair)
                     costs[pair] = (
@@ -109,7 +109,7 @@ class _States:
         return costs
 
     def _pair(self, i: int, j: int) -> Pair:
-        larger, smaller = sorted((int(i), int(j)), key=lambda state: (-self.sizes[state], state))
+        larger, smaller = sorted((i, j), key=lambda state: (-self.sizes[state], state))
         return larger, smaller
 
     def _merge_order(self) -> list[Pair]:
@@ -143,7 +143,7 @@ class _States:
         """`guess` comes from `_merged`, and is changed in place."""
         probabilities, emphasis, _ = guess
         assert emphasis is not None
-        probabilities[np.ix_(members, [state, freed])] = probabilities[members, state, None] * halves.probabilities
+        probabilities[members[:, None], [state, freed]] = probabilities[members, state, None] * halves.probabilities
         if halves.emphasis is not None:
             emphasis[members] *= halves.emphasis
         return guess
@@ -153,7 +153,7 @@ class _States:
 
     def splits_and_merges(self) -> Iterator[Guess]:
         """Each further split of a state is of another kind."""
-        first = {int(state): self._halves(self.probabilities, state, self.kinds[0]) for state in self.alive}
+        first = {state: self._halves(self.probabilities, state, self.kinds[0]) for state in self.alive}
         halves = {state: found for state, found in first.items() if found is not None}
         gains = {
             state: separation(self.rows[members], guess.probabilities.argmax(1) == 1)
@@ -163,7 +163,8 @@ class _States:
         if together := self._all_that_pay(dead, halves, gains):
             yield together
 
-        by_gain, by_size = (sorted(halves, key=lambda state, of=of: -of[state]) for of in (gains, self.sizes))
+        by_gain = sorted(halves, key=lambda state: -gains[state])
+        by_size = sorted(halves, key=lambda state: -self.sizes[state])
         splits, pairs = list(dict.fromkeys(_in_turn([by_gain, by_size]))), dead[:1] * 3 + self._merge_order()
         ranks = sorted(np.ndindex(min(len(pairs), 32), min(len(splits), 32)), key=lambda at: (at[0] + 1) * (at[1] + 1))
         tries: Counter[int] = Counter()
@@ -183,13 +184,16 @@ class _States:
     ) -> Guess | None:
         """Several moves at once, each on states of its own, if each split seems to gain more than its merge costs."""
         costs = dict.fromkeys(dead, 0.0) | self.costs
-        guess, touched, count = Guess(self.probabilities), set(), 0
+        # A dead state is merged in name only, which leaves the other state of its pair free for further moves.
+        needs = {pair: set(pair[1:] if pair in dead else pair) for pair in costs}
+        guess, count = Guess(self.probabilities), 0
+        used: set[int] = set()
         for state in sorted(gains, key=lambda state: -gains[state]):
-            pairs = [pair for pair in costs if not {state, *touched} & set(pair[pair in dead :])]
-            pair = min(pairs, key=costs.__getitem__, default=None)
-            if state in touched or pair is None or gains[state] <= max(costs[pair], _CLEAR_GAIN * self.sizes[state]):
+            available = [pair for pair in costs if needs[pair].isdisjoint({state, *used})]
+            pair = min(available, key=costs.__getitem__, default=None)
+            if state in used or pair is None or gains[state] <= max(costs[pair], _CLEAR_GAIN * self.sizes[state]):
                 continue
             guess = self._split(self._merged(guess, pair), state, pair[1], *halves[state])
-            touched |= {state, *pair[pair in dead :]}
+            used |= {state, *needs[pair]}
             count += 1
         return guess if count > 1 else None

@@ -106,7 +106,9 @@ def fitting_odds(probabilities: np.ndarray, odds: Odds, runs: np.ndarray | None)
 
     order = max(orders, key=log_probability)
     while len(states) <= _MOST_SWAPPED:
-        best = max((_swapped(order, i, j) for i, j in itertools.combinations(states, 2)), key=log_probability)
+        best = max(
+            (_swapped(order, i, j) for i, j in itertools.combinations(range(len(states)), 2)), key=log_probability
+        )
         if log_probability(best) <= log_probability(order) + 1e-6:
             break
         order = best

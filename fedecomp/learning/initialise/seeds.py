@@ -84,7 +84,7 @@ class Seeder:
         self.guessed = [site for site in discrete if site not in self._copies and self._has_unknown_states(site)]
 
         features = Features(graph, scaling, rng)
-        self._seen = {}
+        self._seen: dict[View, Observations] = {}
         for site in self.sites:
             is_guessed = site in self.guessed or not (site.latent.states or site.name in given)
             if is_guessed and site.view not in self._seen:
