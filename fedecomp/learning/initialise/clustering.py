@@ -85,7 +85,7 @@ def kmeans(rows: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray
     Twice as many centres are spread out, which seldom misses a cluster, and then joined by Ward's rule.
     """
     rows = _with_remote_rows(rows, count, rng)
-    centres = lloyd(rows, spread_out(rows, 2 * count, rng), steps=2)
+    centres = lloyd(rows, spread_out(rows, 2 * count, rng), steps=_LLOYD_STEPS // 2)
     sizes = np.bincount(nearest(rows, centres), minlength=len(centres))
     return lloyd(rows, _joined(centres, sizes, count))
 
