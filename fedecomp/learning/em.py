@@ -36,9 +36,9 @@ _TABLE_COST = 8
 # Without `max_iter`: the most steps, and the number of plain ones that `tol=0` takes.
 _MOST_STEPS = 2000
 _PLAIN_STEPS = 100
-# A fit seeks convergence for as long as these cells last, and for at least this many steps.
+# A fit seeks convergence for as long as these cells last, and for a number of steps in this range.
 _BUDGET = 2**30
-_LEAST_PATIENCE = 10
+_PATIENCE = (10, 400)
 # After that, a step's gain is negligible under `tol` times these for each parameter, or else for each element. Chance
 # alone gives a fit half a nat for each parameter, so such gains do not show in new data.
 _FOR_EACH_PARAMETER = 0.2
@@ -92,7 +92,7 @@ class Trainer:
         cost = self.groups * self.corpus.team.sum(np.array(self.pass_cost, np.float64))
         parameters = sum(self.plan.graph[name].size for name in self.maximiser.m_step.free)
         negligible = options.tol * max(_FOR_EACH_PARAMETER * parameters, _FOR_EACH_ELEMENT * max(extent))
-        return Limits.of(_MOST_STEPS, options.tol, extent, max(_BUDGET / cost, _LEAST_PATIENCE), negligible)
+        return Limits.of(_MOST_STEPS, options.tol, extent, np.clip(_BUDGET / cost, *_PATIENCE), negligible)
 
     def with_settings(self, run: Run, extent: tuple[float, float]) -> Run:
         """The run with what `partial_fit` needs to know about its statistics and options."""
