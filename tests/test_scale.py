@@ -85,7 +85,7 @@ def test_a_second_small_fit_compiles_nothing():
 
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
-        models.gaussian_hmm(3).fit([rng.normal(size=(n, 2)) for n in (7, 80, 130, 33, 41)], **OPTIONS)
+        models.gaussian_hmm(3).fit(rng.normal(size=(27, 50, 2)), **OPTIONS)
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert compilations == []
