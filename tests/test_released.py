@@ -121,3 +121,13 @@ def test_format_version_3_keeps_the_number_of_starts(tmp_path):
     gains = old.free_energy(X) - fd.load(FOLDER.parent / "version3.fedecomp").free_energy(X)
     assert np.flatnonzero(gains > 0.1).tolist() == [100, 101]
     assert gains.min() > -1e-6
+
+
+def test_format_version_4_opens_and_goes_on(tmp_path):
+    """A checkpoint of `gaussian_hmm` after five accelerated steps, which is also a fit with floors."""
+    case, path = FITS["gaussian_hmm"], shutil.copy(FOLDER.parent / "version4.checkpoint", tmp_path)
+    stored = fd.load(path)
+    assert_allclose(stored.free_energy(case.X).sum(), 93.66544932066905, rtol=1e-10)
+    resumed = case.model.fit(case.X, n_init=1, random_state=0, checkpoint=path)
+    assert_array_equal(resumed.history[:5], stored.history)
+    assert resumed.converged and abs(resumed.history[-1] - 93.8159554) < 1e-3

@@ -55,6 +55,8 @@ def test_a_fit_and_its_results_are_those_of_whole_chains(name, verdicts, monkeyp
         X = {"x": X, "u": [regimes(length, 1) for length in LENGTHS]}
     elif name != "autoregressive_hmm":
         X[0][140:160:3] = X[0][300, 0] = np.nan
+    # So few samples would cost less whole.
+    monkeypatch.setattr(layout.Layout, "_cost", lambda self, _: self.windows is None)
     params, results = everything(model, X)
     assert sum(verdicts) >= 8
     monkeypatch.setattr(layout, "_SMALL_JOB_WINDOWS", ())
