@@ -82,6 +82,25 @@ def test_a_plateau_is_not_taken_for_the_end():
     assert fitted.converged and fitted.history[-1] < plain.history[-1] - 100
 
 
+def test_a_start_exactly_on_a_saddle_is_left():
+    case = CASES["gaussian_mixture"]
+    X = case.train["x"]
+    start = {"weight": np.full(3, 1 / 3), "scale": np.tile(X.std(0), (3, 1)), "mean": np.tile(X.mean(0), (3, 1))}
+    plain, fitted = fit(case.model, X, init=start, tol=0, max_iter=4), fit(case.model, X, init=start)
+    assert fitted.converged and fitted.history[-1] < plain.history[-1] - 100
+
+
+def test_a_knot_is_found_among_calendar_years():
+    @fd.model()
+    def hinge():
+        level, slope, knot = (fd.param(name, ()) for name in ("level", "slope", "knot"))
+        fd.observe("y", Normal(level + slope * jax.numpy.maximum(fd.given("year") - knot, 0), 1.0))
+
+    year = np.arange(1900.0, 2000.0)
+    y = 3 + 0.5 * np.maximum(year - 1970, 0) + rng.normal(size=100)
+    assert abs(fit(hinge(), {"year": year, "y": y}, n_init=1).params["knot"] - 1970) < 3
+
+
 @pytest.mark.parametrize("name", ["plsa", "lda"])
 def test_momentum_takes_topics_further_than_twice_the_plain_steps(name):
     case = CASES[name]

@@ -11,7 +11,7 @@ ones (`elements`), their range (`bounds`), and that their indices stay inside th
 from fedecomp.graph.discovery import Sizes
 from fedecomp.graph.elements import is_additive
 from fedecomp.graph.fingerprints import Fingerprint
-from fedecomp.graph.forms import Form, form_of, interacts, selection
+from fedecomp.graph.forms import Form, form_of, interacts, is_compared, selection
 from fedecomp.graph.index_checks import check_indices
 from fedecomp.graph.links import Link
 from fedecomp.graph.recording import KEY
@@ -33,6 +33,7 @@ __all__ = [
     "form_of",
     "interacts",
     "is_additive",
+    "is_compared",
     "is_lagged",
     "lagged",
     "parameter_shapes",

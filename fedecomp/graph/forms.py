@@ -23,6 +23,7 @@ from fedecomp.tensors import Array
 
 _JOINS = {"concatenate", "stack"}
 _SELECTS = (set(MOVES) - _JOINS) | {"dynamic_slice", "gather"}
+_COMPARISONS = {"sub", "lt", "le", "gt", "ge", "min", "max"}
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 LINEAR = _JOINS | {"add", "sub", "neg", "reduce_sum", "cumsum", "pad", "select_n", "split", "unstack", "tile"}
 
@@ -175,6 +176,13 @@ def interacts(link: Link, a: str, b: str) -> bool:
     from_a, from_b = _forms(link, a), _forms(link, b)
     products = (op.inputs for op in link.ops if op.name in ("mul", "div", "dot_general"))
     return any((x in from_a and y in from_b) or (y in from_a and x in from_b) for x, y in products)
+
+
+def is_compared(link: Link, a: str, b: str) -> bool:
+    """Whether selections of two inputs are compared, or one is subtracted from the other. They then have one unit."""
+    from_a, from_b = ({node for node, form in _forms(link, name).items() if form and form.plain} for name in (a, b))
+    pairs = (op.inputs for op in link.ops if op.name in _COMPARISONS)
+    return any((x in from_a and y in from_b) or (y in from_a and x in from_b) for x, y in pairs)
 
 
 class Selection(NamedTuple):

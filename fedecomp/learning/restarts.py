@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tqdm import tqdm
 
+from fedecomp.errors import NumericalError
 from fedecomp.learning.descent import Descent, Snapshot
 from fedecomp.learning.em import Trainer
+from fedecomp.learning.initialise.noise import Noise
 from fedecomp.learning.run import Run
 from fedecomp.learning.search import search
 from fedecomp.learning.stopping import RECENT
 
 _QUIET_SECONDS = 3
-# A fresh Q gets this many steps in which to gain this many nats.
+# A second look gets this many steps in which to gain this many nats.
 _FRESH_STEPS = 100
 _CLEAR_GAIN = 0.1
 
@@ -84,23 +86,35 @@ def _to_the_end(trainer: Trainer, given: Mapping[str, np.ndarray], progress: Pro
 
         reports_each_step = report is not None and not options.checkpoint_every
         descent.advance_to(trainer.limits, tell, 1 if reports_each_step else RECENT)
-        while (lower := _with_fresh_q(trainer, descent)) is not None:
+        while (lower := _second_look(trainer, descent, bool(given))) is not None:
             descent = lower
             descent.advance_to(trainer.limits, tell, 1 if reports_each_step else RECENT)
     return descent.run
 
 
-def _with_fresh_q(trainer: Trainer, descent: Descent) -> Descent | None:
-    """A factorised Q that is carried along has local optima of its own, such as a topic that a document lost early on.
+def _second_look(trainer: Trainer, descent: Descent, has_own_start: bool) -> Descent | None:
+    """A descent that leads lower from where this one has converged, if there is one. That may be so in two ways.
 
-    So a run that has converged tries its parameters with a fresh Q, and goes on from there if that leads lower.
+    A factorised Q that is carried along has local optima of its own, such as a topic that a document lost early on. So
+    it begins afresh. And the user's start may lie exactly on a saddle, as zero loadings or equal components do. So the
+    parameters are nudged, alike in all processes.
     """
-    run = descent.run
+    run, network = descent.run, trainer.network
     steps_left = int(trainer.limits.steps) - len(run.history)
-    if not trainer.network.iterative or run.stop_reason != "converged" or not steps_left:
+    may_be_saddle = has_own_start and bool(network.hidden)
+    if not (network.iterative or may_be_saddle) or run.stop_reason != "converged" or not steps_left:
         return None
-    fresh = trainer.descent(run.params)
-    fresh.advance(min(steps_left, _FRESH_STEPS), trainer.options.tol)
+    params = run.params
+    if may_be_saddle:
+        free = [trainer.plan.graph[name] for name in trainer.maximiser.m_step.free]
+        nudged = Noise(trainer.plan, free, trainer.scaling).nudged(params.values, np.random.default_rng(0))
+        values = {**params.values, **nudged}
+        params, _ = trainer.maximiser.start_at(values, params.locations, params.scales, params.floors)
+    fresh = trainer.descent(params)
+    try:
+        fresh.advance(min(steps_left, _FRESH_STEPS), trainer.options.tol)
+    except NumericalError:  # A nudge may carry the bound of a support past a sample.
+        return None
     if not fresh.objective < descent.objective - _CLEAR_GAIN:
         return None
     fresh.follow(run.history)

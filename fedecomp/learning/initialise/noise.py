@@ -16,6 +16,7 @@ from fedecomp.tensors import Array, is_plate
 # The noise in a parameter's first value, as a share of its scale. The starts take these in turn.
 _FIRST_NOISE = (0.3, 1.0, 0.1, 3.0)
 _JOLT = 0.7
+_NUDGE = 0.01
 
 Values = dict[str, np.ndarray]
 
@@ -59,6 +60,10 @@ class Noise:
             if any(factor.variable.is_data for factor in self._plan.graph.children(variable.name)):
                 found[variable.name] = self._moved(variable, found[variable.name], _JOLT, rng)
         return found
+
+    def nudged(self, values: Mapping[str, Array], rng: Generator) -> Values:
+        """With enough noise to leave a saddle, but not an optimum."""
+        return {one.name: self._moved(one, np.asarray(values[one.name]), _NUDGE, rng) for one in self._free}
 
     def _moved(self, variable: Variable, value: np.ndarray, size: float, rng: Generator) -> np.ndarray:
         """A real value, a positive one or probabilities after a random step. Any other stays."""

@@ -11,6 +11,7 @@ gets the location m and the scale √v, and every element of `spread` the locati
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 from fedecomp.data.profiles import Profile
 from fedecomp.density.scope import Scope
 from fedecomp.density.state import Parameters
-from fedecomp.graph import Factor, Graph, Variable
+from fedecomp.graph import Factor, Graph, Variable, current, is_compared
 from fedecomp.learning.initialise.floors import find_floors
 from fedecomp.learning.initialise.inversion import (
     Moments,
@@ -69,6 +70,8 @@ def from_data(plan: Plan, profiles: Mapping[str, Profile]) -> Scaling:
     scope = Scope(plan, Parameters({}, {}, {}, {}, {}))
     factors = [factor for factor in reversed(graph.factors) if not factor.variable.shared]
     for factor in factors:
+        found |= _positions(plan, factor, {name: found[name] for name in profiles})
+    for factor in factors:
         if factor.variable.name in found:
             _pass_up(scope, factor, found)
         elif (logits := factor.arguments.get("logits")) and not logits.inputs.isdisjoint(profiles):
@@ -114,6 +117,20 @@ def from_parameters(plan: Plan, values: Mapping[str, Array]) -> Scaling:
 def _own_start(variable: Variable) -> np.ndarray | None:
     """A per-sample parameter starts at its location, so a declared start takes the place of that."""
     return variable.init if variable.per_sample else None
+
+
+def _positions(plan: Plan, factor: Factor, of_inputs: Mapping[str, Moments]) -> dict[str, Moments]:
+    """A knot or a threshold, such as c in max(t - c, 0), lies among the values of t. Elsewhere it has no gradient."""
+    graph, found = plan.graph, {}
+    for link in factor.arguments.values():
+        inputs = [name for name in link.inputs if current(name) in of_inputs]
+        searched = [name for name in link.inputs if name in plan.rule_of and plan.rule_of[name].method == "gradient"]
+        for name, other in itertools.product(sorted(searched), sorted(inputs)):
+            if is_real(graph[name]) and is_compared(link, name, other):
+                shape, moments = graph[name].shape, of_inputs[current(other)]
+                fits = np.shape(moments.mean) == shape[len(shape) - np.ndim(moments.mean) :]
+                found[name] = Moments(*(jnp.broadcast_to(x if fits else x.mean(), shape) for x in moments))
+    return found
 
 
 def _pass_up(scope: Scope, factor: Factor, found: dict[str, Moments]) -> None:
