@@ -35,13 +35,13 @@ def test_each_failed_check_leads_to_its_exact_form(form, failed, expected):
 
 
 def test_a_stack_stays_on_logarithms_for_some_passes_and_is_then_tried_again(monkeypatch):
-    modes, attempt = [], passes._EStep.attempt
+    modes, attempt = [], passes._EStepJob.attempt
 
     def record(self, placed, form, totals):
         modes.append(form.mode)
         return attempt(self, placed, form, totals)
 
-    monkeypatch.setattr(passes._EStep, "attempt", record)
+    monkeypatch.setattr(passes._EStepJob, "attempt", record)
     # A left-to-right chain whose data runs right to left.
     fixed = {"transition": np.array([[0.5, 0.5], [0, 1]]), "mean": np.array([[0.0], [1.0]]), "scale": 0.02}
     x = np.repeat([1.0, 0.0], 20)[:, None]

@@ -147,7 +147,7 @@ class _PartState:
     def trail(self, i: int, q: StackedQ) -> Trail:
         """Stack i's, which now carries `q`. Going over to residual form changes Q's tensors, and so cuts the trail."""
         earlier = self.earlier.get(i, q).posterior
-        is_alike = jax.tree.structure(earlier) == jax.tree.structure(q.posterior)
+        is_alike = len({jax.tree.structure(earlier), jax.tree.structure(q.posterior)}) == 1
         return Trail(q.posterior, earlier if is_alike else q.posterior)
 
 
@@ -284,7 +284,7 @@ class Expectation:
             state = self._states.get(part, _PartState())
             self._states[part] = replace(state, carried=dict(enumerate(now)), earlier=dict(enumerate(before)))
 
-    def trails(self, stacks: Stacks, params: Parameters, tables: Tables) -> list[Trail | None]:
+    def trails(self, stacks: Stacks, params: Parameters, tables: Tables) -> Sequence[Trail | None]:
         """For `inline_pass`, on a corpus that is just these stacks. The parameters serve only a first pass."""
         if not self.network.iterative:
             return [None] * len(stacks.slots)

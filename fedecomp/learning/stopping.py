@@ -155,8 +155,9 @@ def judge(
         repeats: If it was no step but a pass at the present parameters, how many such passes were still to come.
     """
     xp = record.recent.__array_namespace__()
-    size, gain = record.size(limits), record.objective - objective
-    is_finite = abs(objective) < abs(LOG_ZERO) * 1e-6
+    size = record.size(limits)
+    gain: Array = record.objective - objective
+    is_finite = xp.abs(objective) < abs(LOG_ZERO) * 1e-6
     is_lower = (repeats > 0) | (gain >= xp.where(is_leap, 0, -limits.slack * size))
 
     outcome = xp.where(repeats > 1, int(Outcome.REPEATED), int(Outcome.ACCEPTED))
