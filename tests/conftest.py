@@ -22,12 +22,16 @@ AS_USERS_RUN_IT = "acceleration checkpoints disk_cache docs init kernels priors 
 DEFAULT_FITS = "compiles_nothing"
 # Cases that compile for long, of tests that keep other cases. Only `pytest -m slow` runs them.
 SLOW = re.compile(
-    r"test_degenerate_data\w+\[(switching|pim|factorial|input_output|coupled|mixture_hmm)"
-    r"|test_missing_values_are_marginalised\[(switching|pim|factorial)"
-    r"|those_of_whole_chains\[(linear|input_output)"
+    r"test_degenerate_data\w+\[(switching|pim|factorial|input_output|coupled|mixture_hmm|linear|autoregressive)"
+    r"|test_missing_values_are_marginalised\[(switching|pim|factorial|linear|input_output|coupled|bayesian)"
+    r"|test_one_training_sample\[(switching|pim|factorial|input_output|coupled|mixture_hmm|linear|factor_an)"
+    r"|test_sequences_of_one_step\[(switching|factorial|input_output|coupled|mixture_hmm)"
+    r"|those_of_whole_chains\[(linear|input_output|mixture_hmm)"
     r"|take_the_same_steps\[input_output"
     r"|are_a_mixture_each\[30"
-    r"|test_values_and_gradients\[quadrature"
+    r"|test_values_and_gradients\[(quadrature|pim)"
+    r"|agrees_with_the_judge\[(1[5-9]|2\d)\]"
+    r"|test_scikit_learn_check\[(Fisher|TOP)"
 )
 
 

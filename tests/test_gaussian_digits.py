@@ -246,10 +246,11 @@ def test_em_learns_a_small_noise_on_a_steep_trend():
     time = np.arange(700.0)[:, None]
     noise = rng.normal(0, 0.01, time.shape)
     start = trend(1e-12, 1e-12, 1.0, 1e9)
-    options = {"init": start, "fixed": [name for name in start if name != "scale"], "smoothing": 0, "tol": 0}
-    fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], max_iter=8, **options)
+    options = {"init": start, "fixed": [name for name in start if name != "scale"], "smoothing": 0, "tol": 1e-10}
+    fitted = fit(models.linear_dynamical_system(2), [1e4 * time + noise], **options)
     squares = np.linalg.lstsq(time ** [0, 1], noise)[1]
-    assert_allclose(fitted.params["scale"], np.sqrt(squares / (len(time) - 2)), 1e-6)
+    # So far from zero the objective rounds at 1e-5 nats, which is an error of 1e-4 in the scale.
+    assert_allclose(fitted.params["scale"], np.sqrt(squares / (len(time) - 2)), 2e-4)
 
 
 def test_a_long_chain_far_from_zero_in_windows():

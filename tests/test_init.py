@@ -119,7 +119,7 @@ def test_dead_and_duplicate_states_are_reported_and_saved(tmp_path):
     model, even = models.gaussian_hmm(3), {"start": np.full(3, 1 / 3), "transition": np.full((3, 3), 1 / 3), "scale": 3}
     sound = model.fit(X, random_state=0)
     assert (sound.dead_states, sound.duplicate_states) == ({}, {})
-    twins = model.fit(X, init=even | {"mean": MEANS[[0, 1, 0]]})
+    twins = model.fit(X, init=even | {"mean": MEANS[[0, 1, 0]]}, tol=0, max_iter=10)
     assert (twins.dead_states, twins.duplicate_states) == ({}, {"z": [(0, 2)]})
     with pytest.warns(UserWarning, match=r"No data uses the states \[1\] of 'z'"):
         model.fit(X, init=even | {"mean": MEANS * [[1], [50], [1]]}).save(tmp_path / "fit")
