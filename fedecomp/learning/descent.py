@@ -47,6 +47,8 @@ from fedecomp.tensors import Array
 
 # Passes that let the blocks of a factorised Q agree before the first M-step trusts them.
 _WARM_UP = 5
+# Convergence takes EM down to the noise in its objective. On data far from zero, that can reach this many nats.
+_HARMLESS_RISE = 1e-3
 
 
 class Snapshot(NamedTuple):
@@ -285,6 +287,9 @@ class Descent:
         best, _, record = self._state
         nats, size = -float(record.gain), float(record.size(limits))
         rise = Rise(nats, size, self.network.dtype, 0.0)
+        if limits.tol > 0 and nats < _HARMLESS_RISE:
+            self._stop_reason = "converged"
+            return limits
         if not rise.is_rounding and not self._form.residual:
             tables = self._expanded.finish(best.learned, self.smoothing).tables
             rise = rise._replace(cancellation=cancellation(self.network, tables, best.statistics))
