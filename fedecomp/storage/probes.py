@@ -215,7 +215,7 @@ def _prober(plan: Plan, members: tuple[tuple[int, _Probes], ...]) -> Callable[..
                 code = [lax.index_in_dim(row, first + j, keepdims=False) for j in range(1 + len(probes.ranges))]
                 cells += _arguments(graph, graph.factors[position], probes, code, values, settings)
             x = jnp.concatenate(cells)
-            y = jnp.where(jnp.isfinite(x), jnp.sign(x) * jnp.log1p(jnp.abs(x)), jnp.where(x > 0, np.e, -np.pi))
+            y = jnp.where(jnp.isfinite(x), jnp.sign(x) * jnp.log1p(jnp.abs(x)), jnp.where(x > 0, math.e, -np.pi))
             return jax.ops.segment_sum(jnp.stack([y, jnp.abs(y)], 1) * weights[:, None], owners, len(members))
 
         return lax.map(summary, codes)
