@@ -44,7 +44,7 @@ def widths(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     median = np.take_along_axis(gaps, ((ties + count - 1) // 2)[None], 0)[0]
     typical = np.where(median > 0, median, 1)
     logs = np.log(np.clip(gaps / typical, *_GAP_LIMITS))
-    return np.where(median > 0, typical * np.exp(logs.mean(0)) * count / np.sqrt(2 * np.pi * np.e), 1)
+    return np.where(median > 0, typical * np.exp(logs.mean(0)) * count / np.sqrt(2 * np.pi * np.exp(1)), 1)
 
 
 def deviations(rows: np.ndarray) -> np.ndarray:
